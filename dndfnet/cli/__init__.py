@@ -1,0 +1,1 @@
+"""The commands: overrides in, objects built, errors printed."""

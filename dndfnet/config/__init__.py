@@ -1,0 +1,1 @@
+"""The types and limits of every setting. Their values live in conf/."""

@@ -1,0 +1,1 @@
+"""The ways a data set lies on disk."""

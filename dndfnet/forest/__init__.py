@@ -1,0 +1,1 @@
+"""The mathematics of a neural decision forest."""

@@ -1,0 +1,1 @@
+"""One step, the leaf schedules, the loop and the planner."""
