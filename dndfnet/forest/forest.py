@@ -1,0 +1,173 @@
+"""The forest as a module for any network."""
+
+import warnings
+from typing import Literal, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dndfnet.config.limits import MAX_DEPTH, MAX_TREES
+from dndfnet.forest.fitting import fit_tree
+from dndfnet.forest.kernels import NEGLIGIBLE
+from dndfnet.forest.leaves import class_block_leaves, uniform_leaves
+from dndfnet.forest.sharding import shard_by_class
+from dndfnet.forest.splits import Splits
+from dndfnet.forest.tree import Tree
+
+_INITIAL_LEAVES = {"class_blocks": class_block_leaves, "uniform": uniform_leaves}
+
+
+class Forest(nn.Module):
+    """A neural decision forest (Kontschieder et al., ICCV 2015).
+
+    Splits learn by gradient descent on `forest(features, labels)`. Leaves get no gradient; they
+    are set by `fit_leaves`. Initial values come from torch's global random generator.
+
+    Args:
+        in_features: Width of the features.
+        classes: Number of classes.
+        trees: Number of trees. Each has its own parameters, so an idle one gets no gradient.
+        depth: A tree has 2^depth − 1 split nodes and 2^depth leaves.
+        split_inputs: How many randomly chosen features a split reads. None means all.
+        inputs_per: Whether each "node" has its own choice, as in the paper, or each "tree".
+        initial_leaves: "class_blocks" gives the splits a target from the first step. With
+            "uniform", as in the paper, they have no gradient until `fit_leaves` has run.
+        init_scale: Initial weights have deviation init_scale / √split_inputs.
+        floor: The share of the uniform distribution mixed into fitted leaves.
+        kernel: "auto" takes the fused kernel on a CPU; "torch" takes plain torch everywhere.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        classes: int,
+        trees: int = 10,
+        depth: int = 15,
+        split_inputs: int | None = None,
+        *,
+        inputs_per: Literal["node", "tree"] = "node",
+        initial_leaves: Literal["class_blocks", "uniform"] = "class_blocks",
+        init_scale: float = 1.0,
+        floor: float = 1e-5,
+        kernel: Literal["auto", "torch"] = "auto",
+    ) -> None:
+        super().__init__()
+        split_inputs = in_features if split_inputs is None else split_inputs
+        _require_range("in_features", in_features, 1)
+        _require_range("classes", classes, 1)
+        _require_range("trees", trees, 1, MAX_TREES)
+        _require_range("depth", depth, 1, MAX_DEPTH)
+        _require_range("split_inputs", split_inputs, 1, in_features)
+        _require_range("init_scale", init_scale, 0)
+        _require_range("floor", floor, 0, 0.5)
+        _require_choice("inputs_per", inputs_per, "node", "tree")
+        _require_choice("initial_leaves", initial_leaves, *_INITIAL_LEAVES)
+        _require_choice("kernel", kernel, "auto", "torch")
+        self.in_features, self.classes, self.depth = in_features, classes, depth
+        self.trees = nn.ModuleList(
+            Tree(
+                Splits(in_features, 2**depth - 1, split_inputs, inputs_per, init_scale, kernel),
+                _INITIAL_LEAVES[initial_leaves](classes, depth),
+                floor,
+            )
+            for _ in range(trees)
+        )
+        self._trees_with_a_target: set[Tree] = set()
+
+    def forward(
+        self, features: Tensor, labels: Tensor | None = None, tree: int | None = None
+    ) -> Tensor:
+        """Log-probabilities, [batch, classes]; or, given labels, the mean log-loss.
+
+        The loss is the mean of the trees' own losses, not the loss of their mean prediction.
+        `tree` restricts either result to one tree.
+        """
+        trees = self._chosen(tree)
+        self._check(features, labels)
+        if labels is None:
+            total = cast(Tensor, sum(one(features) for one in trees))
+            return (total / len(trees)).clamp_min(NEGLIGIBLE).log()
+        self._warn_about_uniform_leaves(trees)
+        return torch.stack([one.loss(features, labels.long()) for one in trees]).mean()
+
+    def fit_leaves(
+        self,
+        features: Tensor,
+        labels: Tensor,
+        tree: int | None = None,
+        iterations: int = 20,
+        reset: bool = True,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        """Apply eq. 12 `iterations` times to one tree or to all, from uniform leaves if `reset`.
+
+        Give it many samples of every class: the leaves forget whatever is not among them.
+        With a process `group`, every rank calls it with its own samples, or with none, and all
+        end with the leaves fitted to the union.
+        """
+        trees = self._chosen(tree)
+        self._check(features, labels)
+        _require_range("iterations", iterations, 1)
+        if not features.isfinite().all():
+            raise ValueError("features hold NaN or infinity; the leaves were left as they were")
+        shard = shard_by_class(features.detach(), labels.long(), self.classes, group)
+        for one in trees:
+            fit_tree(one, shard, iterations, reset)
+
+    def routing(self, features: Tensor, tree: int) -> Tensor:
+        """μ, [batch, leaves]. Leaf ℓ turns right at level k when bit k of ℓ is set."""
+        self._check(features, None)
+        return torch.cat(list(self._chosen(tree)[0].routing_blocks(features)))
+
+    def leaf_distributions(self, tree: int) -> Tensor:
+        """A copy of π, [leaves, classes], in the leaf order of `routing`."""
+        return self._chosen(tree)[0].leaves.T.clone()
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, classes={self.classes}, depth={self.depth}"
+
+    def _chosen(self, tree: int | None) -> list[Tree]:
+        trees = cast(list[Tree], list(self.trees))
+        if tree is None:
+            return trees
+        _require_range("tree", tree, 0, len(trees) - 1)
+        return [trees[tree]]
+
+    def _check(self, features: Tensor, labels: Tensor | None) -> None:
+        if features.ndim != 2 or features.shape[1] != self.in_features:
+            raise ValueError(
+                f"features must be [batch, {self.in_features}], not {list(features.shape)}"
+            )
+        if labels is None:
+            return
+        if labels.shape != features.shape[:1] or labels.is_floating_point():
+            raise ValueError(
+                f"labels must be {len(features)} class indices, "
+                f"not {labels.dtype} of shape {list(labels.shape)}"
+            )
+        # A GPU checks indices itself, and asking it here would stall every step.
+        if labels.device.type == "cpu" and ((labels < 0) | (labels >= self.classes)).any():
+            raise ValueError(f"labels must lie between 0 and {self.classes - 1}")
+
+    def _warn_about_uniform_leaves(self, trees: list[Tree]) -> None:
+        for tree in set(trees) - self._trees_with_a_target if torch.is_grad_enabled() else ():
+            if (tree.leaves != tree.leaves[:, :1]).any():
+                self._trees_with_a_target.add(tree)
+            else:
+                warnings.warn(
+                    "all leaves of a tree are the same, so its splits get no gradient: call "
+                    "fit_leaves first, or build the Forest with initial_leaves='class_blocks'",
+                    stacklevel=2,
+                )
+
+
+def _require_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
+    if not low <= value <= high:
+        allowed = f"at least {low}" if high == float("inf") else f"between {low} and {high}"
+        raise ValueError(f"{name} must be {allowed}, not {value}")
+
+
+def _require_choice(name: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

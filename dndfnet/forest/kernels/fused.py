@@ -1,0 +1,223 @@
+"""The kernels fused with Numba, for float32 on a CPU.
+
+One sample's whole tree stays in cache from the sigmoids to the gradient. Each inner loop runs
+over slices that start at zero, which is what lets LLVM vectorise it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy import float32, ndarray
+from torch import Tensor
+
+from dndfnet.forest.kernels import NEGLIGIBLE
+
+_ZERO, _ONE, _NEGLIGIBLE = float32(0), float32(1), float32(NEGLIGIBLE)
+_SATURATED = float32(42)  # exp(−42) is negligible
+_ELEMENTS_WORTH_A_THREAD = 1 << 19
+_LOWEST_BIT = np.array([(byte & -byte).bit_length() - 1 for byte in range(256)], np.int8)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Not the whole of fastmath: a NaN must reach the loss.
+    options: Any = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # no folder is writable, so compile on every start
+        return numba.njit(function, **options)
+
+
+@_compiled
+def _flush(value: float32) -> float32:
+    return _ZERO if abs(value) <= _NEGLIGIBLE else value
+
+
+@_compiled
+def _exp_negative(x: float32) -> float32:
+    """exp(−x) for 0 ≤ x ≤ 42, as 2^−k exp(r). A call to libm would not vectorise."""
+    k = np.floor(x * float32(1 / math.log(2)) + float32(0.5))
+    r = k * float32(math.log(2)) - x
+    series = float32(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = series * r + float32(coefficient)
+    return series * np.int32((127 - np.int32(k)) << 23).view(float32)
+
+
+@_compiled
+def _descend(logits: ndarray, left: ndarray, right: ndarray, mu: ndarray) -> None:
+    for n in range(len(logits)):
+        f = logits[n]
+        odds = _exp_negative(abs(f) if abs(f) < _SATURATED else _SATURATED)
+        likely = f if np.isnan(f) else _ONE / (_ONE + odds)
+        unlikely = _flush(odds * likely)
+        left[n] = likely if f > _ZERO else unlikely
+        right[n] = unlikely if f > _ZERO else likely
+    mu[0] = _ONE
+    width = 1
+    while width < len(mu):
+        d, not_d, mu_right = left[width - 1 :], right[width - 1 :], mu[width:]
+        for j in range(width):
+            reach = mu[j]
+            mu_right[j] = _flush(reach * not_d[j])
+            mu[j] = _flush(reach * d[j])
+        width *= 2
+
+
+@_compiled
+def _probability(mu: ndarray, pi: ndarray) -> float32:
+    total = _ZERO
+    for leaf in range(len(mu)):
+        total += mu[leaf] * pi[leaf]
+    return _NEGLIGIBLE if total < _NEGLIGIBLE else total
+
+
+@_compiled
+def _ascend(below: ndarray, left: ndarray, right: ndarray, gradient: ndarray) -> None:
+    """Sum ξ up the tree in `below`, writing each level's gradient on the way."""
+    width = len(below) // 2
+    while width:
+        d, not_d, out = left[width - 1 :], right[width - 1 :], gradient[width - 1 :]
+        below_right = below[width:]
+        for j in range(width):
+            a_left, a_right = below[j], below_right[j]
+            out[j] = _flush(d[j] * a_right - not_d[j] * a_left)
+            below[j] = a_left + a_right
+        width //= 2
+
+
+@_compiled
+def _route(samples: ndarray, logits: ndarray, mu: ndarray) -> None:
+    left, right = np.empty_like(mu[0]), np.empty_like(mu[0])
+    for i in samples:
+        _descend(logits[i], left, right, mu[i])
+
+
+@_compiled
+def _walk(
+    samples: ndarray,
+    logits: ndarray,
+    labels: ndarray,
+    leaves: ndarray,
+    counts: ndarray,
+    losses: ndarray,
+) -> None:
+    left, right, mu = np.empty_like(leaves[0]), np.empty_like(leaves[0]), np.empty_like(leaves[0])
+    xi = mu
+    for i in samples:
+        pi = leaves[labels[i]]
+        _descend(logits[i], left, right, mu)
+        probability = _probability(mu, pi)
+        losses[i] = -math.log(probability)
+        scale = _ONE / probability
+        for leaf in range(len(mu)):
+            xi[leaf] = _flush(mu[leaf] * pi[leaf] * scale)
+        if len(counts):
+            row = counts[labels[i]]
+            for leaf in range(len(xi)):
+                row[leaf] += xi[leaf]
+        _ascend(xi, left, right, logits[i])
+
+
+@_compiled
+def _add_counts(
+    samples: ndarray, routes: ndarray, labels: ndarray, leaves: ndarray, counts: ndarray
+) -> None:
+    for i in samples:
+        mu, pi, row = routes[i], leaves[labels[i]], counts[labels[i]]
+        scale = _ONE / _probability(mu, pi)
+        for leaf in range(len(mu)):
+            row[leaf] += _flush(mu[leaf] * pi[leaf] * scale)
+
+
+@_compiled
+def _chosen_inputs(bits: ndarray, columns: ndarray) -> None:
+    found = 0
+    for byte in range(len(bits)):
+        remaining = np.int64(bits[byte])
+        while remaining and found < len(columns):
+            columns[found] = 8 * byte + _LOWEST_BIT[remaining]
+            found += 1
+            remaining &= remaining - 1
+
+
+@_compiled
+def _expand(nodes: ndarray, weight: ndarray, mask: ndarray, dense: ndarray) -> None:
+    columns = np.zeros(weight.shape[1], np.uint32)
+    for n in nodes:
+        _chosen_inputs(mask[n], columns)
+        dense[n] = _ZERO
+        for k in range(len(columns)):
+            dense[n, min(columns[k], dense.shape[1] - 1)] = weight[n, k]
+
+
+@_compiled
+def _gather(nodes: ndarray, dense: ndarray, mask: ndarray, weight: ndarray) -> None:
+    columns = np.zeros(weight.shape[1], np.uint32)
+    for n in nodes:
+        _chosen_inputs(mask[n], columns)
+        for k in range(len(columns)):
+            weight[n, k] = dense[n, min(columns[k], dense.shape[1] - 1)]
+
+
+def _threads(rows: Tensor) -> int:
+    return max(1, min(torch.get_num_threads(), rows.numel() // _ELEMENTS_WORTH_A_THREAD))
+
+
+def _evenly(rows: Tensor) -> list[ndarray]:
+    return np.array_split(np.arange(len(rows)), _threads(rows))
+
+
+def _by_label(rows: Tensor, labels: Tensor) -> list[ndarray]:
+    """Give each class to one thread, so that its counts are summed in one order and unlocked."""
+    order = np.argsort(labels.numpy(), kind="stable")
+    ordered, threads = labels.numpy()[order], _threads(rows)
+    cuts = ordered[np.arange(1, threads) * len(order) // threads]
+    return np.split(order, np.searchsorted(ordered, cuts))
+
+
+def _run(kernel: Callable[..., None], shares: Sequence[ndarray], *tensors: Tensor) -> None:
+    arrays = [tensor.detach().numpy() for tensor in tensors]
+    # Threads that last one call: Numba's own pool would fight torch's, and breaks after a fork.
+    with ThreadPoolExecutor(len(shares)) as pool:
+        others = [pool.submit(kernel, share, *arrays) for share in shares[1:]]
+        kernel(shares[0], *arrays)
+        for other in others:
+            other.result()
+
+
+def route(logits: Tensor) -> Tensor:
+    mu = logits.new_empty(len(logits), logits.shape[1] + 1)
+    if len(logits):
+        _run(_route, _evenly(logits), logits, mu)
+    return mu
+
+
+def walk(logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None) -> Tensor:
+    losses = logits.new_empty(len(logits))
+    if counts is None:
+        shares, counts = _evenly(logits), leaves[:0]
+    else:
+        shares = _by_label(logits, labels)
+    _run(_walk, shares, logits, labels.contiguous(), leaves, counts, losses)
+    return losses
+
+
+def add_counts(mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> None:
+    _run(_add_counts, _by_label(mu, labels), mu, labels.contiguous(), leaves, counts)
+
+
+def expand(weight: Tensor, mask: Tensor, in_features: int) -> Tensor:
+    dense = weight.new_empty(len(weight), in_features)
+    _run(_expand, _evenly(dense), weight, mask, dense)
+    return dense
+
+
+def gather(dense: Tensor, mask: Tensor, split_inputs: int) -> Tensor:
+    weight = dense.new_empty(len(dense), split_inputs)
+    _run(_gather, _evenly(dense), dense, mask, weight)
+    return weight

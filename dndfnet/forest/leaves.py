@@ -1,0 +1,51 @@
+"""Leaf distributions π, stored class-major as [classes, leaves]."""
+
+import torch
+from torch import Tensor
+
+from dndfnet.forest.kernels import NEGLIGIBLE
+
+CLASS_BLOCK_CONFIDENCE = 0.98
+
+
+def uniform_leaves(classes: int, depth: int) -> Tensor:
+    return torch.full((classes, 2**depth), 1 / classes, dtype=torch.float32)
+
+
+def class_block_leaves(classes: int, depth: int) -> Tensor:
+    """Shuffle the classes and give each a run of neighbouring leaves, as a target for the splits.
+
+    With fewer leaves than classes, each leaf gets a run of classes instead.
+    """
+    leaves = 2**depth
+    slots = max(classes, leaves)
+    slot = torch.arange(slots)
+    from_left = slot * leaves // slots
+    # A leaf's number is its position from the left with the bits reversed.
+    leaf = sum((from_left >> level & 1) << (depth - 1 - level) for level in range(depth))
+    owned = torch.zeros(classes, leaves, dtype=torch.float32)
+    owned[torch.randperm(classes)[slot * classes // slots], leaf] = 1
+    owned *= CLASS_BLOCK_CONFIDENCE / owned.sum(0)
+    return owned.add_((1 - CLASS_BLOCK_CONFIDENCE) / classes)
+
+
+def divide_by_mass(counts: Tensor, mass: Tensor) -> Tensor:
+    """The division of eq. 12, in place. A leaf without mass stays all zero."""
+    return torch.threshold_(counts.div_(mass.masked_fill(mass == 0, 1)), NEGLIGIBLE, 0.0)
+
+
+def store(leaves: Tensor, fitted: Tensor, mass: Tensor, floor: float, classes: int) -> None:
+    """Overwrite `leaves` with `fitted`, mixed with a share `floor` of the uniform distribution.
+
+    The update multiplies, so without a floor a class absent from one fit could never come back.
+    A leaf that nothing reached keeps what it had.
+    """
+    fitted.mul_(1 - floor).add_(floor / classes)
+    torch.where(mass == 0, leaves, fitted, out=leaves)
+
+
+def mean_entropy_bits(leaves: Tensor, sample: int = 1024) -> Tensor:
+    """Mean entropy over a fixed random sample of the leaves, as in the paper's figure 4."""
+    chosen = torch.randperm(leaves.shape[1], generator=torch.Generator().manual_seed(0))[:sample]
+    pi = leaves.index_select(1, chosen.to(leaves.device))
+    return torch.special.entr(pi).sum(0).mean() / torch.log(torch.tensor(2.0))

@@ -1,0 +1,63 @@
+"""Samples regrouped so that each rank holds whole classes.
+
+Classes meet in eq. 12 only through each leaf's normaliser. Once a rank has all the samples of
+its classes, an iteration sums one number a leaf over the ranks rather than all of π.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ClassShard:
+    features: Tensor
+    labels: Tensor  # counted from the start of `classes`
+    classes: slice
+    all_classes: list[slice]  # of each rank
+    group: dist.ProcessGroup | None
+
+    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        if self.group is not None:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def share(self, leaves: Tensor) -> None:
+        """Give every rank the rows of `leaves` that the others fitted."""
+        if self.group is None:
+            return
+        for rank, rows in enumerate(self.all_classes):
+            if rows.stop > rows.start:
+                dist.broadcast(leaves[rows], dist.get_global_rank(self.group, rank), self.group)
+
+
+def shard_by_class(
+    features: Tensor, labels: Tensor, classes: int, group: dist.ProcessGroup | None
+) -> ClassShard:
+    """Deal runs of classes to the ranks, with about as many samples to each."""
+    if group is None:
+        return ClassShard(features, labels, slice(0, classes), [slice(0, classes)], None)
+    ranks = dist.get_world_size(group)
+    here = torch.bincount(labels, minlength=classes)
+    everywhere = here.clone()
+    dist.all_reduce(everywhere, group=group)
+    before = everywhere.cumsum(0) - everywhere
+    even_cuts = torch.arange(ranks, device=labels.device) * everywhere.sum() // ranks
+    edges = [*torch.searchsorted(before, even_cuts).tolist(), classes]
+    all_classes = [slice(start, stop) for start, stop in pairwise(edges)]
+
+    sending = torch.stack([here[rows].sum() for rows in all_classes])
+    receiving = torch.empty_like(sending)
+    dist.all_to_all_single(receiving, sending, group=group)
+    order = labels.argsort(stable=True)
+
+    def exchange(tensor: Tensor) -> Tensor:
+        received = tensor.new_empty(int(receiving.sum()), *tensor.shape[1:])
+        dist.all_to_all_single(received, tensor[order], receiving.tolist(), sending.tolist(), group)
+        return received
+
+    mine = all_classes[dist.get_rank(group)]
+    return ClassShard(exchange(features), exchange(labels) - mine.start, mine, all_classes, group)

@@ -1,0 +1,107 @@
+"""One tree: its splits, its leaves, and its log-loss with the gradient written by hand."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from dndfnet.forest.kernels import Kernels, kernels_for, plain
+from dndfnet.forest.splits import Splits
+
+# Outside autograd, samples are routed in blocks of about this many leaf probabilities.
+BLOCK_ELEMENTS = 1 << 23
+
+
+class Tree(nn.Module):
+    leaves: Tensor  # π, class-major: [classes, leaves]
+
+    def __init__(self, splits: Splits, leaves: Tensor, floor: float) -> None:
+        super().__init__()
+        self.splits = splits
+        self.floor = floor
+        self.register_buffer("leaves", leaves)
+
+    @property
+    def kernels(self) -> Kernels:
+        return kernels_for(self.leaves, self.splits.kernel)
+
+    def logits(self, inputs: Tensor, matrix: Tensor) -> Tensor:
+        """f, in the precision of autocast if that is on."""
+        return nn.functional.linear(inputs.to(matrix.dtype), matrix, self.splits.bias)
+
+    def routing_blocks(self, features: Tensor) -> Iterator[Tensor]:
+        """μ for one block of samples after another, never in less than float32."""
+        if torch.is_grad_enabled():
+            yield plain.route(self.splits(features).to(self.leaves.dtype))
+            return
+        matrix = self.splits.matrix()
+        for block in features.split(max(1, BLOCK_ELEMENTS // self.leaves.shape[1])):
+            logits = self.logits(self.splits.inputs(block), matrix)
+            yield self.kernels.route(logits.to(self.leaves.dtype))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """P(y | x) = Σ_ℓ μ_ℓ π_ℓy, [samples, classes]."""
+        blocks = []
+        for mu in self.routing_blocks(features):
+            with torch.autocast(mu.device.type, enabled=False):
+                blocks.append(mu @ self.leaves.T)
+        return torch.cat(blocks)
+
+    def loss(self, features: Tensor, labels: Tensor, counts: Tensor | None = None) -> Tensor:
+        """The mean of −log P(y | x). If `counts` is given, each sample's ξ is added to it."""
+        splits = self.splits
+        inputs = splits.inputs(features)
+        return _LogLoss.apply(inputs, splits.weight, splits.bias, self, labels, counts)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `.half()` would round small probabilities to zero, so leaves follow it only in device.
+        leaves = self.leaves
+
+        def sparing_leaves(tensor: Tensor) -> Tensor:
+            if tensor is leaves and (converted := fn(tensor[:0])).element_size() < 4:
+                return tensor.to(converted.device, torch.float32)
+            return fn(tensor)
+
+        return super()._apply(sparing_leaves, recurse)
+
+
+class _LogLoss(torch.autograd.Function):
+    """The splits' linear layer and the walk as one operation.
+
+    The walk leaves ∂L/∂f where f was. Owning the linear layer too lets backward scale the small
+    matrices rather than that large one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        tree: Tree,
+        labels: Tensor,
+        counts: Tensor | None,
+    ) -> Tensor:
+        logits = tree.logits(inputs, tree.splits.matrix())
+        gradient = logits.to(tree.leaves.dtype)
+        losses = tree.kernels.walk(gradient, labels, tree.leaves, counts)
+        # `weight` is saved so that autograd notices if it changes before backward.
+        ctx.save_for_backward(inputs, gradient.to(logits.dtype), weight)
+        ctx.splits = tree.splits
+        return losses.mean()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, gradient, _ = ctx.saved_tensors
+        scale = upstream / len(inputs)
+        for_inputs = for_weight = for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_inputs = (gradient @ ctx.splits.matrix().to(gradient.dtype)) * scale
+        if ctx.needs_input_grad[1]:
+            for_weight = ctx.splits.weight_gradient(gradient, (inputs * scale).to(gradient.dtype))
+        if ctx.needs_input_grad[2]:
+            for_bias = gradient.sum(0) * scale
+        return for_inputs, for_weight, for_bias, None, None, None
