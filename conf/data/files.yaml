@@ -1,0 +1,24 @@
+# Images on disk, in any layout that docs/data.md lists.
+root: null # the data set's folder, or a pack made by `dndfnet-data pack`
+val_root: null # the validation images, if they are not under root
+builtin: null # digits: the images to use while root is null
+
+image_size: 100 # side of the square that the network sees, 32 to 1024
+train_crop: resize # resize (whole picture, squashed), center, or random (random resized crop)
+eval_crop: resize # resize or center
+crop_fraction: 0.875 # center and ten crops: the share of the shorter side that is kept
+min_crop_area: 0.08 # random: the smallest share of the picture that a crop covers
+interpolation: bilinear # or bicubic
+flip: false # mirror half of the training images
+
+first_classes: null # keep the first N classes in sorted order
+classes: null # or keep these, as in [n01440764,n01443537]
+train_per_class: null # keep at most N training images a class
+val_per_class: null # keep at most N validation images a class
+holdout_per_class: 0 # set N training images a class aside for tuning, the same for every seed
+
+loader: torch # or dali
+workers: 4 # decoding processes for each rank (threads with DALI); 0 decodes in the rank itself
+max_unreadable: 100 # unreadable training images to skip before the run stops
+cache_dir: null # where indexes are kept; null is the user's cache folder
+stage_dir: null # a node-local folder to copy a pack to and read it from

@@ -1,0 +1,113 @@
+"""Decoding and cropping with NVIDIA DALI, to the same plans as with Pillow.
+
+DALI gets only whole, ordinary JPEGs. Pillow takes every other file, and any job on which DALI
+fails, so both loaders find the same images unreadable, for the same reasons.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from nvidia.dali import Pipeline, fn, types
+
+from dndfnet.data.batches import Decoder
+from dndfnet.data.crops import Plan, View
+from dndfnet.data.rendering import Failures, Job, render, render_one
+from dndfnet.data.storage import Location, read_bytes, read_header
+
+log = logging.getLogger(__name__)
+
+_IMAGES_A_JOB = 64
+_PIPELINES = 2  # one decodes while the other's files are read
+_END_OF_JPEG = b"\xff\xd9"
+_FILTERS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}
+
+
+@contextmanager
+def dali_decoder(view: View, workers: int, gpu: int | None) -> Iterator[Decoder]:
+    pipelines = min(workers, _PIPELINES)
+    threads = max(1, -(-workers // _PIPELINES))
+    own = threading.local()
+
+    def render_with_dali(job: Job, out: np.ndarray) -> Failures:
+        prepared = list(readers.map(_prepare, job.sources, job.luck, [view] * len(out)))
+        ordinary = {position: ready for position, ready in enumerate(prepared) if ready}
+        if ordinary:
+            if getattr(own, "pipeline", None) is None:
+                own.pipeline = _build_pipeline(view, threads, gpu)
+            try:
+                pixels = _run(own.pipeline, list(ordinary.values()))
+            except RuntimeError as error:
+                own.pipeline = None  # it cannot be used after an error
+                failures = render(job, out)
+                if not failures:
+                    log.warning(f"DALI failed on images that Pillow then decoded: {error}")
+                return failures
+            out[list(ordinary)] = pixels.reshape(-1, *view.shape)
+        reasons = {
+            position: render_one(job.sources[position], job.luck[position], view, out[position])
+            for position in range(len(out))
+            if position not in ordinary
+        }
+        return {position: reason for position, reason in reasons.items() if reason}
+
+    with ThreadPoolExecutor(max(1, workers)) as readers:
+        yield Decoder(render_with_dali, pipelines, _IMAGES_A_JOB)
+
+
+def _prepare(location: Location, luck: bytes, view: View) -> tuple[bytes, Plan] | None:
+    """The bytes and the plan of an ordinary JPEG, or None for a file to leave to Pillow."""
+    try:
+        encoded = read_bytes(location)
+        header = read_header(encoded)
+        # DALI fills in the rest of a JPEG that is cut short, where Pillow refuses it.
+        if header.format == "JPEG" and header.mode != "CMYK" and encoded.endswith(_END_OF_JPEG):
+            return encoded, view.plan(*header.size, luck)
+    except Exception:  # Pillow meets it again, and reports it
+        return None
+    return None
+
+
+def _build_pipeline(view: View, threads: int, gpu: int | None) -> Any:
+    pipeline = Pipeline(_IMAGES_A_JOB, threads, device_id=gpu, prefetch_queue_depth=1)
+    with pipeline:
+        encoded, box, resized, windows = (
+            fn.external_source(name=name) for name in ("encoded", "box", "resized", "windows")
+        )
+        image = fn.decoders.image(
+            encoded,
+            device="cpu" if gpu is None else "mixed",
+            output_type=types.RGB,
+            adjust_orientation=False,
+            jpeg_fancy_upsampling=True,  # as libjpeg does for Pillow
+        )
+        if view.crop == "random":
+            image = fn.slice(image, start=box[:2], shape=box[2:], axis_names="WH")
+        image = fn.resize(
+            image, size=resized, interp_type=_FILTERS[view.interpolation], antialias=True
+        )
+        squares = []
+        for number in range(10 if view.crop == "ten" else 1):
+            square = fn.slice(
+                image, start=windows[number, :2], shape=[view.size] * 2, axis_names="WH"
+            )
+            squares.append(fn.flip(square, horizontal=windows[number, 2]))
+        pipeline.set_outputs(fn.stack(*squares))
+    pipeline.build()
+    return pipeline
+
+
+def _run(pipeline: Any, images: list[tuple[bytes, Plan]]) -> np.ndarray:
+    plans = [plan for _, plan in images]
+    inputs = {
+        "encoded": [np.frombuffer(encoded, np.uint8) for encoded, _ in images],
+        "box": np.array([plan.box for plan in plans], np.int32),
+        "resized": np.array([plan.resized[::-1] for plan in plans], np.float32),
+        "windows": np.array([plan.windows for plan in plans], np.int32),
+    }
+    (squares,) = pipeline.run(**inputs)
+    return squares.as_cpu().as_array()

@@ -1,0 +1,91 @@
+"""Building each index once, outside the data's folder, and again when the data changes."""
+
+import hashlib
+import logging
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from platformdirs import user_cache_path
+from tqdm import tqdm
+
+from dndfnet.data.index import (
+    FORMAT_VERSION,
+    Index,
+    UnusableIndex,
+    build_index,
+    load_index,
+    save_index,
+)
+from dndfnet.data.layouts.places import Place
+from dndfnet.data.layouts.recognition import recognise
+from dndfnet.data.layouts.scan import Scan, file_size, stamp
+from dndfnet.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_FILES_SPOT_CHECKED = 1000
+
+
+def cached_index(place: Place, cache_dir: str | None) -> Index:
+    path = cache_path(place, cache_dir)
+    if (index := _load_if_fresh(path)) is not None:
+        return index
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        except (OSError, NotImplementedError) as error:
+            _warn_uncached(path, error)
+            return _scan(place)[0]
+        if (index := _load_if_fresh(path)) is not None:  # another rank built it meanwhile
+            return index
+        index, scan = _scan(place)
+        try:
+            save_index(path, index, scan.stamps)
+        except OSError as error:
+            _warn_uncached(path, error)
+        return index
+
+
+def cache_path(place: Place, cache_dir: str | None) -> Path:
+    folder = Path(cache_dir).expanduser() if cache_dir else user_cache_path("dndfnet")
+    key = hashlib.sha256(b"\0".join(map(os.fsencode, (place.folder, *place.archives))))
+    return folder / f"index-v{FORMAT_VERSION}-{key.hexdigest()[:24]}.npz"
+
+
+def _scan(place: Place) -> tuple[Index, Scan]:
+    scan = Scan(place)
+    try:
+        layout, entries = recognise(scan)
+        with tqdm(entries, f"Indexing {place}", unit=" images", delay=3, disable=None) as counted:
+            index = build_index(place.folder, layout, counted)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or place}: {error.strerror}.") from error
+    return replace(index, notes=tuple(scan.notes)), scan
+
+
+def _load_if_fresh(path: Path) -> Index | None:
+    try:
+        index, stamps = load_index(path)
+    except UnusableIndex:
+        return None
+    if any(stamp(Path(watched)) != then for watched, then in stamps.items()):
+        return None
+    # Writing over a file leaves its folder's stamp alone, and a million files are too many to ask.
+    rows = np.linspace(0, len(index) - 1, min(len(index), _FILES_SPOT_CHECKED)).round()
+    for row in rows.astype(int).tolist():
+        location = index.location(row)
+        if location.offset is None and file_size(location.path) != index.sizes[row]:
+            return None
+    return index
+
+
+def _warn_uncached(path: Path, error: Exception) -> None:
+    log.warning(
+        f"Cannot keep the index in {path.parent} ({error}), so it is built at every start. "
+        "Set data.cache_dir to a writable folder."
+    )

@@ -1,0 +1,91 @@
+"""What every layout shares while it lists a split."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from dndfnet.data.layouts.places import Place, is_clutter, is_image
+from dndfnet.errors import UserError
+
+
+class Found(NamedTuple):
+    """An image that has no label yet. The fields are those of an index entry."""
+
+    name: str
+    size: int
+    container: str = ""
+    offset: int = 0
+
+
+@dataclass
+class Scan:
+    """One listing of a place, which remembers what it looked at so that a change is noticed."""
+
+    place: Place
+    stamps: dict[str, list[int] | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def watch(self, path: Path) -> bool:
+        """Make the index depend on `path`, and say whether it exists."""
+        return self.stamps.setdefault(str(path), stamp(path)) is not None
+
+    def list_folder(self, folder: Path) -> tuple[list[str], list[str]]:
+        """The names of the images and of the subfolders."""
+        self.watch(folder)
+        images, subfolders = [], []
+        with os.scandir(folder) as listing:
+            for item in listing:
+                if is_clutter(item.name):
+                    continue
+                broken_link = item.is_symlink() and stamp(Path(item)) is None
+                if not broken_link and item.is_dir():
+                    subfolders.append(item.name)
+                elif is_image(item.name) and (broken_link or item.is_file()):
+                    images.append(item.name)  # a broken link will be reported as unreadable
+                elif broken_link:
+                    self.watch(Path(item))
+                    self.notes.append(f"{item.path} is a broken link, and was left out.")
+        return sorted(images), sorted(subfolders)
+
+    def images_under(self, folder: Path) -> list[tuple[str, int]]:
+        """The relative path and size of each image at any depth. Links are followed once."""
+        found = []
+        seen = {folder.resolve(), folder.parent.resolve(), *folder.resolve().parents}
+        waiting = [""]
+        while waiting:
+            prefix = waiting.pop()
+            images, subfolders = self.list_folder(folder / prefix)
+            found += [(prefix + name, file_size(f"{folder}/{prefix}{name}")) for name in images]
+            for name in subfolders:
+                if (real := (folder / prefix / name).resolve()) not in seen:
+                    seen.add(real)
+                    waiting.append(f"{prefix}{name}/")
+        return sorted(found)
+
+
+def stamp(path: Path) -> list[int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # Copying tools restore the modification time, but cannot restore the change time.
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def file_size(path: str) -> int:
+    try:
+        return os.stat(path).st_size  # noqa: PTH116  # a Path costs more than the call
+    except OSError:
+        return 0
+
+
+def a_few(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - 3:,} more" if len(ordered) > 3 else ""
+    return ", ".join(ordered[:3]) + rest
+
+
+def damaged_archive(path: Path, reason: object) -> UserError:
+    return UserError(f"{path} is damaged or cut short ({reason}). Download or copy it again.")

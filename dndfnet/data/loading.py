@@ -1,0 +1,82 @@
+"""Batches of uint8 tensors, for the samples and in the order that the caller asks for."""
+
+import importlib.util
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+import torch
+
+from dndfnet.config.data import DataConfig
+from dndfnet.data.batches import Batcher, Decoder, Rendered, Request, Unreadable, default_decoder
+from dndfnet.data.crops import View
+from dndfnet.data.image_set import ImageSet
+from dndfnet.data.views import ViewName, require_view, view_of
+from dndfnet.errors import UserError
+
+__all__ = ["Batch", "Request", "Unreadable", "check_loader", "load"]
+
+_CPU = torch.device("cpu")
+
+
+class Batch(NamedTuple):
+    images: torch.Tensor  # uint8, [n, H, W, 3], or [n, 10, H, W, 3] for ten crops
+    labels: torch.Tensor
+    indices: torch.Tensor
+    unreadable: list[Unreadable]  # asked for, but absent from the tensors
+
+
+def check_loader(config: DataConfig) -> None:
+    if config.loader == "dali" and not (
+        importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
+    ):
+        raise UserError(
+            "data.loader=dali needs NVIDIA DALI, which is not installed. In dndfnet's folder run "
+            "pip install '.[dali-cuda13]' (or '.[dali-cuda12]' for CUDA 12), "
+            "or use data.loader=torch."
+        )
+
+
+@contextmanager
+def load(
+    images: ImageSet,
+    requests: Iterable[Request],
+    config: DataConfig,
+    *,
+    view: ViewName,
+    seed: int = 0,
+    device: torch.device = _CPU,
+) -> Iterator[Iterator[Batch]]:
+    """One batch for each request, in order and in host memory.
+
+    `requests` is read a few ahead of the batches. Crops and flips depend only on the seed, the
+    request's epoch and the image's index. DALI decodes on `device` if that is a GPU.
+    """
+    check_loader(config)
+    require_view(images, config, view)
+    crops = view_of(config, view)
+
+    def as_tensors(rendered: Rendered) -> Batch:
+        arrays = rendered.pixels, images.labels[rendered.indices], rendered.indices
+        pixels, labels, indices = map(torch.from_numpy, arrays)
+        return Batch(pixels, labels, indices, rendered.unreadable)
+
+    with (
+        _decoder(images, config, crops, device) as decoder,
+        Batcher(images, crops, crops.shape, seed).batches(requests, decoder) as batches,
+    ):
+        yield map(as_tensors, batches)
+
+
+def _decoder(
+    images: ImageSet, config: DataConfig, view: View, device: torch.device
+) -> AbstractContextManager[Decoder]:
+    if config.loader == "torch" or images.pixels:
+        return default_decoder(images, config.workers)
+
+    from dndfnet.data.dali_loader import dali_decoder
+
+    gpu = None
+    if device.type == "cuda":
+        gpu = torch.cuda.current_device() if device.index is None else device.index
+    return dali_decoder(view, config.workers, gpu)

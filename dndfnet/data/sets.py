@@ -1,0 +1,222 @@
+"""Opening the images that the settings name."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from dndfnet.config.data import DataConfig
+from dndfnet.data import subsets
+from dndfnet.data.class_names import imagenet_classes
+from dndfnet.data.digits import digits
+from dndfnet.data.image_set import ImageSet
+from dndfnet.data.index import Entry, build_index
+from dndfnet.data.index_cache import cached_index
+from dndfnet.data.layouts.places import Part, Place, find_places
+from dndfnet.data.layouts.scan import Scan, a_few
+from dndfnet.data.packs import Pack, PackedPart, is_pack
+from dndfnet.data.views import require_view
+from dndfnet.errors import UserError
+
+__all__ = ["ImageSet", "held_out_split", "image_files", "open_images"]
+
+log = logging.getLogger(__name__)
+
+Split = Literal["train", "val", "holdout"]
+Source = Place | PackedPart | Literal["train", "val"]  # a bare name is a split of the digits
+
+
+def held_out_split(config: DataConfig) -> Literal["val", "holdout"]:
+    """What to watch while training: the hold-out if there is one, so tuning never sees `val`."""
+    return "holdout" if config.holdout_per_class else "val"
+
+
+def open_images(config: DataConfig, split: Split, classes: Sequence[str] | None = None) -> ImageSet:
+    """One split. With a run's `classes`, labels index them and other classes are refused."""
+    if split == "val":
+        images = _open_validation(config, classes)
+    else:
+        train, holdout = _open_training(config, classes)
+        if (images := train if split == "train" else holdout) is None:  # type: ignore[assignment]
+            raise UserError("There is no hold-out. Give data.holdout_per_class=N to make one.")
+    require_view(images, config, "train" if split == "train" else "eval")
+    return images
+
+
+def open_everything(config: DataConfig) -> dict[Part, ImageSet]:
+    """All that the settings select, with the hold-out still among the training images."""
+    sources = _sources_in_root(config)
+    found: dict[Part, ImageSet] = {}
+    if "train" in sources or (
+        "unsplit" in sources and (config.val_root or config.holdout_per_class)
+    ):
+        train, holdout = _open_training(config, None)
+        found["train"] = train if holdout is None else _merged(train, holdout)
+    elif "unsplit" in sources:
+        found["unsplit"] = _open_validation(config, None)
+    if "val" in sources or config.val_root:
+        found["val"] = _open_validation(config, found["train"].classes if found else None)
+    return found
+
+
+def image_files(paths: Sequence[Path]) -> ImageSet:
+    """Files, and the images under folders, in the order given. Every label is -1."""
+    files: list[tuple[Path, int]] = []
+    for path in paths:
+        if path.is_dir():
+            if not (inside := Scan(Place(path)).images_under(path)):
+                raise UserError(f"There are no images in {path}.")
+            files += [(path / name, size) for name, size in inside]
+        elif path.exists():
+            files.append((path, path.stat().st_size))
+        else:
+            raise UserError(f"{path} does not exist.")
+    entries = (
+        Entry(str(file.absolute()), 0, size, offset=i) for i, (file, size) in enumerate(files)
+    )
+    index = replace(build_index(Path(), "files", entries), folder="")
+    return ImageSet((), np.full(len(index), -1), index, np.argsort(index.offsets))
+
+
+def _open_training(
+    config: DataConfig, classes: Sequence[str] | None
+) -> tuple[ImageSet, ImageSet | None]:
+    sources = _sources_in_root(config)
+    if (source := sources.get("train") or sources.get("unsplit")) is None:
+        raise UserError(
+            f"{config.root} has validation images but no training images: no train/ folder, "
+            "ILSVRC2012_img_train.tar or train shards. Give a data.root that has them."
+        )
+    images = _open(source, config)
+    if "unsplit" in sources and not (config.val_root or config.holdout_per_class):
+        raise _no_validation_split(config)
+    own = subsets.chosen_classes(images, config)
+    if len(own) < 2:
+        raise UserError(
+            f"{images.index.folder} has only the class {own[0]}, and training needs two. "
+            "data.root should be the folder that holds train/ and val/, or one folder a class."
+        )
+    if classes is not None:
+        subsets.require_classes(images, own, classes)
+        if missing := set(classes) - set(own):
+            raise UserError(
+                f"The classes of {images.index.folder} differ from the run's: it lacks "
+                f"{a_few(missing)}. Use the run's own data set, or train a new run on this one."
+            )
+    images, holdout = subsets.relabelled(images, own if classes is None else classes), None
+    if config.holdout_per_class:
+        images, holdout = subsets.split_off_holdout(images, config.holdout_per_class)
+    return subsets.first_of_each_class(images, config.train_per_class), holdout
+
+
+def _open_validation(config: DataConfig, classes: Sequence[str] | None) -> ImageSet:
+    images = _open(_validation_source(config), config)
+    if classes is None:
+        training = _training_images(config)
+        classes = subsets.chosen_classes(images if training is None else training, config)
+    if images.index.numbered:
+        images = replace(images, classes=_names_of_numbers(images, config, classes))
+    if not (config.classes or config.first_classes):
+        subsets.require_classes(images, images.classes, classes)
+    kept = subsets.relabelled(images, classes)
+    if not len(kept):
+        subsets.require_classes(images, images.classes, classes)
+    return subsets.first_of_each_class(kept, config.val_per_class)
+
+
+def _names_of_numbers(
+    images: ImageSet, config: DataConfig, classes: Sequence[str]
+) -> tuple[str, ...]:
+    """Integer labels index the run's classes, as they were before data.classes picked some."""
+    count = len(images.classes)
+    if config.classes:
+        if (training := _training_images(config)) is not None:
+            classes = training.classes
+        elif set(classes) <= set(images.classes):
+            classes = images.classes
+        elif count == 1000 and set(classes) <= set(imagenet_classes()):
+            classes = list(imagenet_classes())
+        else:
+            raise UserError(
+                f"The labels in {images.index.folder} are only numbers, so data.classes cannot "
+                "pick among them. Put a classes.txt there, with one class a line in label order."
+            )
+    if count > len(classes) and not config.first_classes:
+        raise UserError(
+            f"The labels in {images.index.folder} go up to {count - 1}, but the run's classes are "
+            f"numbered 0 to {len(classes) - 1}. Use the run's own data set, or name the labels in "
+            "a classes.txt there."
+        )
+    return (*classes[:count], *(f"label {number}" for number in range(len(classes), count)))
+
+
+def _training_images(config: DataConfig) -> ImageSet | None:
+    if config.root is None and config.builtin is None:
+        return None
+    sources = _sources_in_root(config)
+    source = sources.get("train") or (sources.get("unsplit") if config.val_root else None)
+    return _open(source, config) if source else None
+
+
+def _validation_source(config: DataConfig) -> Source:
+    if config.val_root:
+        sources = _sources_in(config.val_root, "data.val_root")
+        if source := sources.get("val") or sources.get("unsplit"):
+            return source
+        raise UserError(f"data.val_root={config.val_root} holds only training images.")
+    sources = _sources_in_root(config)
+    # With a hold-out, a root without splits is what the run trained on.
+    if source := sources.get("val") or (
+        None if config.holdout_per_class else sources.get("unsplit")
+    ):
+        return source
+    raise _no_validation_split(config)
+
+
+def _no_validation_split(config: DataConfig) -> UserError:
+    hint = ", or set training images aside with data.holdout_per_class=N"
+    return UserError(
+        f"{config.root} has no validation split (val/, ILSVRC2012_img_val.tar or validation "
+        f"shards). Give data.val_root=DIR{'' if config.holdout_per_class else hint}."
+    )
+
+
+def _sources_in_root(config: DataConfig) -> dict[Part, Source]:
+    if config.root is not None:
+        return _sources_in(config.root, "data.root")
+    if config.builtin is None:
+        raise UserError("No images were named. Give data.root=DIR; docs/data.md lists the layouts.")
+    return {"train": "train", "val": "val"}
+
+
+def _sources_in(root: str, key: str) -> dict[Part, Source]:
+    try:
+        path = Path(root).expanduser().absolute()
+        if not path.exists():
+            raise UserError(f"{key}={root} does not exist. Give the folder that holds the images.")
+        return {**Pack.read(path).parts()} if is_pack(path) else {**find_places(path)}
+    except OSError as error:
+        raise UserError(f"Cannot read {key}={root}: {error.strerror}.") from error
+
+
+def _open(source: Source, config: DataConfig) -> ImageSet:
+    if isinstance(source, str):
+        return digits(source)
+    if isinstance(source, PackedPart):
+        images = source.open(config.stage_dir)
+    else:
+        if config.stage_dir:
+            log.warning(f"{source} is read in place: data.stage_dir copies only packs.")
+        images = ImageSet.whole(cached_index(source, config.cache_dir))
+    for note in images.index.notes:
+        log.warning(note)
+    return images
+
+
+def _merged(first: ImageSet, second: ImageSet) -> ImageSet:
+    rows = np.concatenate([first.rows, second.rows])
+    labels = np.concatenate([first.labels, second.labels])
+    return replace(first, rows=rows, labels=labels).select(np.argsort(rows))

@@ -1,0 +1,79 @@
+"""Matching a split's classes to the run's, and choosing images within each class."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dndfnet.config.data import DataConfig
+from dndfnet.data.image_set import ImageSet
+from dndfnet.data.index import sorted_classes
+from dndfnet.data.layouts.scan import a_few
+from dndfnet.errors import UserError
+
+
+def chosen_classes(images: ImageSet, config: DataConfig) -> tuple[str, ...]:
+    where = images.index.folder
+    if config.classes:
+        if unknown := set(config.classes) - set(images.classes):
+            raise UserError(
+                f"data.classes names {a_few(unknown)}, but the classes of {where} are "
+                f"{a_few(images.classes)}."
+            )
+        return sorted_classes(config.classes)
+    if config.first_classes and config.first_classes > len(images.classes):
+        raise UserError(
+            f"data.first_classes is {config.first_classes}, but {where} has only "
+            f"{len(images.classes)} classes."
+        )
+    return images.classes[: config.first_classes]
+
+
+def require_classes(images: ImageSet, found: Sequence[str], classes: Sequence[str]) -> None:
+    """Refuse a split that has classes that the run lacks."""
+    if unknown := set(found) - set(classes):
+        numbered = list(classes) == [str(number) for number in range(len(classes))]
+        raise UserError(
+            f"The classes of {images.index.folder} differ from the run's: it has {a_few(unknown)}, "
+            f"and the run's {len(classes)} are {a_few(classes)}. "
+            + (
+                "If the training labels are only numbers, name them in a classes.txt."
+                if numbered
+                else "Use the run's own data set, or train a new run on this one."
+            )
+        )
+
+
+def relabelled(images: ImageSet, classes: Sequence[str]) -> ImageSet:
+    """The images whose class is one of `classes`, labelled by their position in it."""
+    if images.classes == tuple(classes):
+        return images
+    position = {name: number for number, name in enumerate(classes)}
+    labels = np.array([position.get(name, -1) for name in images.classes])[images.labels]
+    return replace(images, classes=tuple(classes), labels=labels).select(labels >= 0)
+
+
+def first_of_each_class(images: ImageSet, count: int | None) -> ImageSet:
+    if count is None:
+        return images
+    return images.select(_rank_in_class(images.labels, images.rows) < count)
+
+
+def split_off_holdout(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:
+    """The rest and the hold-out. The images' hashes decide, so no seed or layout changes it."""
+    sizes = np.bincount(images.labels, minlength=len(images.classes))
+    if len(small := np.flatnonzero((sizes > 0) & (sizes <= count))):
+        raise UserError(
+            f"data.holdout_per_class={count} leaves no training image of class "
+            f"{images.classes[small[0]]}, which has {sizes[small[0]]}. Hold out fewer."
+        )
+    held = _rank_in_class(images.labels, images.index.identities[images.rows]) < count
+    return images.select(~held), images.select(held)
+
+
+def _rank_in_class(labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    order = np.lexsort((keys, labels))
+    grouped = labels[order]
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(grouped, grouped)
+    return ranks
