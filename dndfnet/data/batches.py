@@ -56,6 +56,10 @@ def default_decoder(images: ImageSet, workers: int) -> Iterator[Decoder]:
             yield Decoder(render_in_worker, workers, _IMAGES_A_JOB)
 
 
+def in_requests(indices: np.ndarray, size: int = 256) -> Iterator[Request]:
+    return (Request(0, indices[start : start + size]) for start in range(0, len(indices), size))
+
+
 def _mirror_packed(job: Job, out: np.ndarray) -> Failures:
     out[:] = job.sources
     for position, luck in enumerate(job.luck):

@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 _IMAGES_A_JOB = 64
 _PIPELINES = 2  # one decodes while the other's files are read
 _END_OF_JPEG = b"\xff\xd9"
-_FILTERS = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC}
+_FILTERS = {
+    "bilinear": types.DALIInterpType.INTERP_LINEAR,
+    "bicubic": types.DALIInterpType.INTERP_CUBIC,
+}
 
 
 @contextmanager
@@ -78,15 +81,14 @@ def _build_pipeline(view: View, threads: int, gpu: int | None) -> Any:
         encoded, box, resized, windows = (
             fn.external_source(name=name) for name in ("encoded", "box", "resized", "windows")
         )
-        image = fn.decoders.image(
+        image: Any = fn.decoders.image(
             encoded,
             device="cpu" if gpu is None else "mixed",
-            output_type=types.RGB,
+            output_type=types.DALIImageType.RGB,
             adjust_orientation=False,
             jpeg_fancy_upsampling=True,  # as libjpeg does for Pillow
         )
-        if view.crop == "random":
-            image = fn.slice(image, start=box[:2], shape=box[2:], axis_names="WH")
+        image = fn.slice(image, start=box[:2], shape=box[2:], axis_names="WH")
         image = fn.resize(
             image, size=resized, interp_type=_FILTERS[view.interpolation], antialias=True
         )

@@ -20,11 +20,19 @@ class Pixels:
     resizing: Resizing | None = None  # what has been done to them; None for nothing
     unreadable: dict[int, str] = field(default_factory=dict)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image."""
+        return self._opened().shape[1:]
+
     def take(self, rows: np.ndarray) -> np.ndarray:
+        return self._opened()[rows]
+
+    def _opened(self) -> np.ndarray:
         if isinstance(self.array, np.ndarray):
-            return self.array[rows]
+            return self.array
         # Mapped anew each time, or every page ever read would count as this process's memory.
-        return np.asarray(np.load(self.array, mmap_mode="r", allow_pickle=False))[rows]
+        return np.asarray(np.load(self.array, mmap_mode="r", allow_pickle=False))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
-from tqdm import tqdm
 
 from dndfnet.data.index import (
     FORMAT_VERSION,
@@ -23,6 +22,7 @@ from dndfnet.data.index import (
 from dndfnet.data.layouts.places import Place
 from dndfnet.data.layouts.recognition import recognise
 from dndfnet.data.layouts.scan import Scan, file_size, stamp
+from dndfnet.data.progress import progress
 from dndfnet.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def cached_index(place: Place, cache_dir: str | None) -> Index:
 
 def cache_path(place: Place, cache_dir: str | None) -> Path:
     folder = Path(cache_dir).expanduser() if cache_dir else user_cache_path("dndfnet")
-    key = hashlib.sha256(b"\0".join(map(os.fsencode, (place.folder, *place.archives))))
+    key = hashlib.sha256(os.fsencode("\0".join((str(place.folder), *place.archives))))
     return folder / f"index-v{FORMAT_VERSION}-{key.hexdigest()[:24]}.npz"
 
 
@@ -61,7 +61,7 @@ def _scan(place: Place) -> tuple[Index, Scan]:
     scan = Scan(place)
     try:
         layout, entries = recognise(scan)
-        with tqdm(entries, f"Indexing {place}", unit=" images", delay=3, disable=None) as counted:
+        with progress(f"Indexing {place}", items=entries) as counted:
             index = build_index(place.folder, layout, counted)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or place}: {error.strerror}.") from error

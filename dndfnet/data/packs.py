@@ -28,9 +28,8 @@ class PartRecord(BaseModel):
     shape: tuple[int, int, int, int]
     resizing: Resizing | None  # None: the images have their own size
     fingerprint: str
-    classes_digest: str
-    done: int = 0  # images written, in the source's storage order
-    order_digest: str = ""
+    source: str  # a digest of the classes and of the order in which the images are written
+    done: int = 0  # how many have been written
     unreadable: dict[int, str] = {}
 
 

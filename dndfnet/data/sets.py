@@ -38,17 +38,19 @@ def open_images(config: DataConfig, split: Split, classes: Sequence[str] | None 
     """One split. With a run's `classes`, labels index them and other classes are refused."""
     if split == "val":
         images = _open_validation(config, classes)
+    elif split == "train":
+        images, _ = _open_training(config, classes)
+    elif (holdout := _open_training(config, classes)[1]) is not None:
+        images = holdout
     else:
-        train, holdout = _open_training(config, classes)
-        if (images := train if split == "train" else holdout) is None:  # type: ignore[assignment]
-            raise UserError("There is no hold-out. Give data.holdout_per_class=N to make one.")
+        raise UserError("There is no hold-out. Give data.holdout_per_class=N to make one.")
     require_view(images, config, "train" if split == "train" else "eval")
     return images
 
 
 def open_everything(config: DataConfig) -> dict[Part, ImageSet]:
     """All that the settings select, with the hold-out still among the training images."""
-    sources = _sources_in_root(config)
+    sources = {} if config.val_root and not config.root else _sources_in_root(config)
     found: dict[Part, ImageSet] = {}
     if "train" in sources or (
         "unsplit" in sources and (config.val_root or config.holdout_per_class)
@@ -58,7 +60,9 @@ def open_everything(config: DataConfig) -> dict[Part, ImageSet]:
     elif "unsplit" in sources:
         found["unsplit"] = _open_validation(config, None)
     if "val" in sources or config.val_root:
-        found["val"] = _open_validation(config, found["train"].classes if found else None)
+        found["val"] = _open_validation(
+            config, found["train"].classes if "train" in found else None
+        )
     return found
 
 

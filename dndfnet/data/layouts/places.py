@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +17,7 @@ ARCHIVE_SUFFIXES = (".tar", ".parquet")
 
 _COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 _SPLIT_WORDS: dict[Part, str] = {"train": "train|training", "val": "val|valid|validation"}
+_STRAY_IMAGES = 3  # so few beside an archive are not its unpacked content
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN"}
 # Published beside the images, with a split's name in theirs.
 _NOT_IMAGES = re.compile(r"devkit|bbox|_t3\b|(?<![a-z])test(?![a-z])", re.IGNORECASE)
@@ -34,6 +36,11 @@ class Place:
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
+
+
+def is_below_root(folder: Path) -> bool:
+    """Whether the name is one that a data set gives to a folder of its own."""
+    return bool(re.fullmatch("|".join(["data", *_SPLIT_WORDS.values()]), folder.name.lower()))
 
 
 def is_image(name: str) -> bool:
@@ -99,9 +106,10 @@ def _has_content(folder: Path) -> bool:
         return any(not is_clutter(item.name) for item in listing)
 
 
-def _has_images(folder: Path) -> bool:
+def _has_images(folder: Path, at_least: int = 1) -> bool:
     with os.scandir(folder) as listing:
-        return any(is_image(item.name) and not is_clutter(item.name) for item in listing)
+        images = (item for item in listing if is_image(item.name) and not is_clutter(item.name))
+        return len(list(islice(images, at_least))) == at_least
 
 
 def _train_is_a_class(folder: Path, names: list[str], places: dict[Part, Place]) -> bool:
@@ -120,7 +128,7 @@ def _place_at(folder: Path, names: list[str]) -> Place:
     subfolders = [
         name for name in names if not _NOT_IMAGES.search(name) and (folder / name).is_dir()
     ]
-    if _has_images(folder) and len(archives) <= 1:
+    if _has_images(folder, at_least=len(archives) + _STRAY_IMAGES if archives else 1):
         return Place(folder)
     if any(_holds_images(folder / name) for name in subfolders):
         return Place(folder)

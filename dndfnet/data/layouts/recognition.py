@@ -1,6 +1,7 @@
 """Telling the layouts apart by what a place holds."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from dndfnet.data.index import Entry, stem
 from dndfnet.data.layouts.class_folders import class_folder_entries
@@ -25,24 +26,24 @@ def recognise(scan: Scan) -> tuple[str, Iterator[Entry]]:
     if "images" in subfolders and (len(subfolders) == 1 or scan.watch(folder / TINY_TABLE)):
         subfolders.remove("images")
         loose += [f"images/{name}" for name in scan.list_folder(folder / "images")[0]]
-    classes = [name for name in subfolders if not _leads_back(scan, name)]
+    in_folders = class_folder_entries(scan, subfolders)
     if not loose:
-        return "class folders", class_folder_entries(scan, classes)
-    if any(scan.images_under(folder / name) for name in classes):
+        return "class folders", in_folders
+    if first := next(in_folders, None):
         _refuse_half_sorted(scan, loose)
         scan.notes.append(f"Left out of {folder} for being in no class folder: {a_few(loose)}.")
-        return "class folders", class_folder_entries(scan, classes)
+        return "class folders", chain([first], in_folders)
     labels, entries = flat_entries(scan, [Found(n, file_size(f"{folder}/{n}")) for n in loose])
     return f"a flat folder, {labels}", entries
 
 
-def _leads_back(scan: Scan, subfolder: str) -> bool:
-    """A link to the folder itself, or to one above it, would make a class of all the images."""
-    return scan.place.folder.resolve().is_relative_to((scan.place.folder / subfolder).resolve())
-
-
 def _refuse_half_sorted(scan: Scan, loose: list[str]) -> None:
-    if unsorted := [n for n in loose if VALIDATION_IMAGE.match(stem(n)) or class_in_name(n)]:
+    unsorted = [
+        name
+        for name in loose
+        if VALIDATION_IMAGE.match(stem(name)) or class_in_name(name) or name.startswith("images/")
+    ]
+    if unsorted:
         raise UserError(
             f"{scan.place} has class folders and also loose images ({a_few(unsorted)}), as if "
             "sorting had stopped halfway. Move all the images into class folders, or all out."

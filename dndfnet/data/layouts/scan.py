@@ -1,7 +1,7 @@
 """What every layout shares while it lists a split."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -49,20 +49,31 @@ class Scan:
                     self.notes.append(f"{item.path} is a broken link, and was left out.")
         return sorted(images), sorted(subfolders)
 
-    def images_under(self, folder: Path) -> list[tuple[str, int]]:
-        """The relative path and size of each image at any depth. Links are followed once."""
+    def images_under(
+        self, folder: Path, elsewhere: Set[Path] = frozenset()
+    ) -> list[tuple[str, int]]:
+        """The relative path and size of each image at any depth.
+
+        Links are followed, unless they lead upwards, to a folder already seen, or `elsewhere`.
+        """
         found = []
-        seen = {folder.resolve(), folder.parent.resolve(), *folder.resolve().parents}
+        seen = {path.resolve() for path in (folder, *folder.parents, *folder.resolve().parents)}
         waiting = [""]
         while waiting:
             prefix = waiting.pop()
             images, subfolders = self.list_folder(folder / prefix)
             found += [(prefix + name, file_size(f"{folder}/{prefix}{name}")) for name in images]
-            for name in subfolders:
-                if (real := (folder / prefix / name).resolve()) not in seen:
+            for name in real_first(folder / prefix, subfolders):
+                real = (folder / prefix / name).resolve()
+                if real not in seen and real not in elsewhere:
                     seen.add(real)
                     waiting.append(f"{prefix}{name}/")
         return sorted(found)
+
+
+def real_first(folder: Path, names: Iterable[str]) -> list[str]:
+    """Links last, so that a folder with two names is known by its own."""
+    return sorted(names, key=lambda name: (folder / name).is_symlink())
 
 
 def stamp(path: Path) -> list[int] | None:

@@ -7,6 +7,7 @@ from dndfnet.data.class_names import imagenet_classes
 from dndfnet.data.index import WORDNET_ID, Entry
 from dndfnet.data.layouts.flat import class_in_name
 from dndfnet.data.layouts.label_tables import read_label_file, text_lines
+from dndfnet.data.layouts.places import is_below_root
 from dndfnet.data.layouts.scan import Scan, a_few
 from dndfnet.errors import UserError
 
@@ -52,7 +53,7 @@ def with_class_names(
 ) -> Iterator[Entry]:
     """Replace integer labels by classes, if the data says anywhere which they are."""
     listed = list(entries)
-    names = _class_list(scan) or _names_from_files(listed) or _as_ids(stored_names)
+    names = _class_list(scan) or _as_ids(stored_names) or _names_from_files(scan, listed)
     for entry in listed:
         if not names or isinstance(entry.label, str):
             yield entry
@@ -67,31 +68,41 @@ def with_class_names(
 
 
 def _class_list(scan: Scan) -> dict[int, str]:
-    for folder in (scan.place.folder, scan.place.folder.parent):
-        if scan.watch(path := folder / _CLASS_LIST):
-            lines = (line.strip(' \t,;"') for line in text_lines(read_label_file(path)))
-            names = [line for line in lines if line]
-            ids = [found[0] for name in names if (found := WORDNET_ID.search(name.lower()))]
-            names = ids if 2 * len(ids) > len(names) and _only_heading(names, ids) else names
-            if len(set(names)) < len(names):
-                raise UserError(f"{path} names a class twice. Give each label a name of its own.")
-            return dict(enumerate(names))
-    return {}
+    folder = scan.place.folder
+    folders = [folder, folder.parent] if is_below_root(folder) else [folder]
+    path = next((f / _CLASS_LIST for f in folders if scan.watch(f / _CLASS_LIST)), None)
+    if path is None:
+        return {}
+    lines = (line.strip().strip(' \t,;"') for line in text_lines(read_label_file(path)))
+    names = [line for line in lines if line]
+    ids = [found[0] for name in names if (found := WORDNET_ID.search(name.lower()))]
+    if 2 * len(ids) > len(names):
+        # Only a heading may lack an id: dropping any later line would shift the labels.
+        if odd := [name for name in names[-len(ids) :] if not WORDNET_ID.search(name.lower())]:
+            raise UserError(f"{path}: {odd[0]!r} is not a class id such as n01440764. Correct it.")
+        names = ids
+    if len(set(names)) < len(names):
+        raise UserError(f"{path} names a class twice. Give each label a name of its own.")
+    return dict(enumerate(names))
 
 
-def _only_heading(lines: Sequence[str], ids: Sequence[str]) -> bool:
-    """Whether the lines without an id all come first, so that dropping them shifts no label."""
-    return all(WORDNET_ID.search(line.lower()) for line in lines[-len(ids) :])
-
-
-def _names_from_files(entries: Sequence[Entry]) -> dict[int, str]:
-    """Names such as n01440764_18.JPEG settle what the numbers mean, whatever their order."""
+def _names_from_files(scan: Scan, entries: Sequence[Entry]) -> dict[int, str]:
+    """Names such as n01440764_18.JPEG show what the numbers mean."""
     names: dict[int, str] = {}
     for entry in entries:
         name = class_in_name(entry.name)
         if not name or isinstance(entry.label, str) or names.setdefault(entry.label, name) != name:
             return {}
-    return names if len(set(names.values())) == len(names) else {}
+    if len(set(names.values())) < len(names):
+        return {}
+    in_label_order = [names[label] for label in sorted(names)]
+    if in_label_order != sorted(in_label_order):
+        # The other split may have only the numbers, and would be read in sorted order.
+        raise UserError(
+            f"The labels in {scan.place.folder} do not follow the sorted order of the class ids "
+            f"in the images' names. Put a {_CLASS_LIST} there, with one id a line in label order."
+        )
+    return names
 
 
 def _as_ids(names: Sequence[str]) -> dict[int, str]:
@@ -100,4 +111,5 @@ def _as_ids(names: Sequence[str]) -> dict[int, str]:
         known = imagenet_classes()
         if sum(a == b for a, b in zip(names, known.values(), strict=True)) >= 990:
             return dict(enumerate(known))
-    return dict(enumerate(names)) if len(set(names)) == len(names) else {}
+    informative = len(set(names)) == len(names) and list(names) != [*map(str, range(len(names)))]
+    return dict(enumerate(names)) if informative else {}

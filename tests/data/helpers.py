@@ -1,0 +1,36 @@
+"""Short ways to name and load images."""
+
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from dndfnet.config.data import DataConfig
+from dndfnet.data.loading import Batch, Request, load
+from dndfnet.data.sets import ImageSet
+
+REPOSITORY = Path(__file__).parents[2]
+_DEFAULTS = yaml.safe_load((REPOSITORY / "conf/data/files.yaml").read_text(encoding="utf-8"))
+
+
+def settings(root: Path | None, **changes) -> DataConfig:
+    """The shipped defaults, at 32 pixels and with no workers."""
+    values = {"root": root, "image_size": 32, "workers": 0} | changes
+    plain = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+    return DataConfig(**_DEFAULTS | plain)
+
+
+def load_all(images: ImageSet, config: DataConfig, view="eval", epoch=0, seed=0) -> Batch:
+    request = Request(epoch, np.arange(len(images)))
+    with load(images, [request], config, view=view, seed=seed) as batches:
+        (batch,) = batches
+    return batch
+
+
+def names(images: ImageSet) -> list[str]:
+    return [images.name(i) for i in range(len(images))]
+
+
+def labels_by_stem(images: ImageSet) -> dict[str, str]:
+    classes = [images.classes[label] for label in images.labels]
+    return dict(zip((Path(name).stem for name in names(images)), classes, strict=True))
