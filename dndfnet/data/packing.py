@@ -199,6 +199,7 @@ def _start_part(pack: Pack, task: _Task) -> None:
     still_numbers = images.classes == tuple(map(str, range(len(images.classes))))
     index = replace(
         images.index.take(images.rows),
+        folder="",  # a pack can be moved, and does not need its source
         classes=images.classes,
         labels=images.labels.astype("<i4"),
         numbered=images.index.numbered and still_numbers,
