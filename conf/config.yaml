@@ -1,0 +1,78 @@
+# Every setting of a run. An experiment overrides these values, a cluster preset overrides the
+# experiment, and the command line overrides all three.
+defaults:
+  - _self_
+  - data: files
+  - experiment: demo
+  - cluster: auto
+
+run_dir: null # null: a folder under runs/, named after the experiment and the overrides
+seed: 0
+device: auto # auto, cpu, cuda or cuda:N
+precision: float32 # float32 or bfloat16; routing and leaves stay float32
+head: forest # forest or softmax
+evaluate: false # write the report when training finishes
+
+backbone:
+  name: googlenet # or the name of any timm model
+  batch_norm: true # googlenet only
+  pretrained: false # timm only
+  frozen: false
+  init_from: null # a run directory or checkpoint whose backbone to start from
+  taps: 3 # heads at three depths, or 1 at the end
+
+network:
+  star_links: true # each head also sees the earlier taps
+  side_layers: false # GoogLeNet's 4×4 pool, 1×1 conv and FC 1024 before the first two heads
+  normalize_features: true # batch norm without scale or shift before each head
+  dropout: [0.2, 0.2, 0.2] # of each head; a single tap takes the last
+  loss_weights: [0.3, 0.3, 1.0] # likewise
+  predict: mean # the heads' mean, or the last head
+
+forest:
+  trees: 10 # in each forest; 1 to 1000
+  depth: 8 # 2^depth leaves; 1 to 20
+  split_inputs: 500 # random features a split reads; all of them where a head has fewer
+  inputs_per: tree # node: each split has its own, as in the paper; tree: cheaper
+  init_scale: 1.0 # split weights start with deviation init_scale / √split_inputs
+  lr_multiplier: 10.0 # the splits' rate over train.lr
+  trees_per_step: all # all, or one drawn tree of each forest
+  initial_leaves: class_blocks # class_blocks or uniform
+  leaf_schedule: online # epoch (Algorithm 1), batch (the paper's ImageNet run) or online
+  leaf_iterations: 20 # of eq. 12, from uniform leaves, for epoch and batch
+  online_refresh: 1000 # samples that a tree sees between refreshes of its leaves
+  online_decay: 0.8 # share of the class counts that outlives a refresh
+  floor: 1.0e-4 # share of the uniform distribution mixed into every leaf
+  routing_cache_gib: 1.25 # μ kept between leaf iterations; the rest is recomputed
+  kernel: auto # auto: fused where there is a fused kernel; torch: plain torch
+
+softmax:
+  lr_multiplier: 0.05 # the softmax layers' rate over train.lr
+  label_smoothing: 0.0
+
+train:
+  epochs: 10
+  max_steps: null # stop early; the rate still follows the schedule of all the epochs
+  batch_size: 100 # over all ranks
+  micro_batch_size: 100 # the most images that one rank takes at a time
+  lr: 0.05
+  momentum: 0.9
+  weight_decay: 5.0e-4 # a head's is divided by its lr_multiplier
+  warmup_epochs: 1.0 # linear
+  schedule: cosine # cosine, step or constant
+  step_epochs: 8 # the step schedule multiplies the rate by step_factor this often
+  step_factor: 0.96
+  clip_norm: null # of the whole gradient
+  eval_every: 1 # epochs between held-out scores; the last step is always scored
+  eval_train_images: 1000 # training images scored along with the held-out ones
+
+checkpoint:
+  every_minutes: 30
+  every_steps: null
+  keep: 2 # the newest ones; at least 2, so that a damaged one has a fallback
+
+wandb:
+  mode: ${oc.env:WANDB_MODE,offline} # online, offline or disabled
+  project: ${oc.env:WANDB_PROJECT,dndfnet}
+  entity: ${oc.env:WANDB_ENTITY,null}
+  every_steps: 1 # steps with held-out scores are always sent

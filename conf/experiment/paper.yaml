@@ -1,0 +1,49 @@
+# @package _global_
+# dNDF.NET. Each setting is published, in the paper [P], its supplement [S] or GoogLeNet [G],
+# or assumed by us [A]. docs/method.md gives the reasons.
+experiment: paper
+head: forest # published [P]
+precision: float32 # assumed [A]
+data:
+  image_size: 100 # assumed [A]; published for the baseline only [S]
+  train_crop: resize # published [P]: no augmentation
+  eval_crop: resize # assumed [A]
+  flip: false # published [P]
+backbone:
+  name: googlenet # published [P]
+  batch_norm: false # published [G]
+  taps: 3 # published [P]
+network:
+  star_links: true # published [P]
+  side_layers: true # published [G]
+  normalize_features: false # published [G]
+  dropout: [0.7, 0.7, 0.4] # assumed [A], as in GoogLeNet
+  loss_weights: [0.3, 0.3, 1.0] # assumed [A], as in GoogLeNet
+  predict: mean # published [P]
+forest:
+  trees: 10 # published [P]
+  depth: 15 # published [P]
+  split_inputs: 500 # published [P]
+  inputs_per: node # published [P]
+  trees_per_step: one # published [P]; that it is one of each forest is assumed [A]
+  leaf_schedule: batch # published [P]
+  leaf_iterations: 20 # published [P]
+  initial_leaves: uniform # assumed [A], as in Algorithm 1
+  floor: 1.0e-5 # assumed [A]
+  init_scale: 1.0 # assumed [A]
+  lr_multiplier: 10.0 # assumed [A]
+softmax: # for head=softmax, the matched control
+  lr_multiplier: 1.0 # assumed [A]
+  label_smoothing: 0.0 # assumed [A]
+train:
+  epochs: 1000 # published [S]
+  batch_size: 100000 # published [S]
+  micro_batch_size: 50 # assumed [A]; changes memory and speed, not the result
+  momentum: 0.9 # assumed [A]; published for the baseline only [S]
+  weight_decay: 2.0e-4 # assumed [A], as in GoogLeNet
+  lr: 0.05 # assumed [A]
+  warmup_epochs: 20 # assumed [A]
+  schedule: cosine # assumed [A]
+  clip_norm: 5.0 # assumed [A]
+  eval_every: 5 # assumed [A]; does not change the result
+  eval_train_images: 10000 # assumed [A]; does not change the result

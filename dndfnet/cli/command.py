@@ -1,0 +1,48 @@
+"""What every command does around its work: print messages, and errors without a traceback."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from dndfnet.errors import UserError
+
+STOPPED = 75  # EX_TEMPFAIL: the run was saved before its end, and the same command continues it
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning else sys.stdout
+        tqdm.write(("warning: " if is_warning else "") + record.getMessage(), stream)
+        stream.flush()
+
+
+def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) -> NoReturn:
+    """Call `work` with the program's arguments and exit with its status."""
+    arguments = sys.argv[1:]
+    if {"-h", "--help"} & set(arguments):
+        print(usage)
+        sys.exit(0)
+    log = logging.getLogger("dndfnet")
+    is_first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    log.setLevel(logging.INFO if is_first_rank else logging.ERROR)
+    log.handlers, log.propagate = [_Console()], False
+    try:
+        sys.exit(work(arguments))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and " memory" not in str(error):
+            raise
+        sys.exit(
+            f"error: Out of memory. {str(error).partition('. ')[0]}\n"
+            "Lower train.micro_batch_size, forest.depth or forest.trees; dndfnet-plan helps choose."
+        )

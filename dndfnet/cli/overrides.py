@@ -1,0 +1,168 @@
+"""From Hydra overrides to checked settings."""
+
+import difflib
+import hashlib
+import itertools
+import re
+from collections.abc import Collection, Iterable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from hydra import compose, initialize_config_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from dndfnet.config.base import Settings
+from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, flatten, is_operational
+from dndfnet.errors import UserError
+
+S = TypeVar("S", bound=Settings)
+
+_GROUPS = ("experiment", "cluster", "data")
+_MAX_SWEEP_RUNS = 1000
+
+
+def run_config(arguments: Sequence[str]) -> Config:
+    """The settings of one training run."""
+    overrides = parse(arguments, PATH_KEYS)
+    values = composed("config", overrides, PATH_KEYS)
+    values["run_dir"] = values["run_dir"] or _default_run_dir(values["experiment"], overrides)
+    return checked(Config, values)
+
+
+def sweep_configs(arguments: Sequence[str]) -> list[Config]:
+    """One run for each combination of comma-separated values, in folders side by side."""
+    overrides = parse(arguments, PATH_KEYS)
+    fixed = [override for override in overrides if not override.is_sweep_override()]
+    try:
+        axes = [
+            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+            for override in overrides
+            if override.is_sweep_override()
+        ]
+    except HydraException as error:
+        raise UserError(f"Cannot sweep: {error}") from error
+    combinations = list(itertools.islice(itertools.product(*axes), _MAX_SWEEP_RUNS + 1))
+    if len(combinations) > _MAX_SWEEP_RUNS:
+        raise UserError(f"A sweep can have at most {_MAX_SWEEP_RUNS} runs. List fewer values.")
+    configs = {}
+    for combination in combinations:
+        chosen = parse(combination, PATH_KEYS)
+        values = composed("config", fixed + chosen, PATH_KEYS)
+        folder = values["run_dir"] or _default_run_dir(f"sweep_{values['experiment']}", fixed)
+        values["run_dir"] = str(Path(folder, _folder_name(map(_label, chosen))))
+        configs[values["run_dir"]] = checked(Config, values)
+    return list(configs.values())
+
+
+def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override]:
+    """The last override of each key. A path needs no quotes for Hydra, whatever it holds."""
+    parser, overrides = OverridesParser.create(), {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals:
+            raise UserError(f"Expected key=value, not {argument!r}. --help shows examples.")
+        if key in path_keys:
+            if not value:
+                raise UserError(f"{key}= is empty. Give a path.")
+            if value != "null" and value[0] not in "'\"[":
+                argument = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+        try:
+            override = parser.parse_overrides([argument])[0]
+        except HydraException as error:
+            raise UserError(
+                f"Cannot read {argument!r}: {str(error).splitlines()[0]}. "
+                f"""Quote unusual text for Hydra, as in "{key}='…'"."""
+            ) from error
+        overrides[override.key_or_group] = override
+    return list(overrides.values())
+
+
+def composed(
+    config_name: str, overrides: Sequence[Override], path_keys: Collection[str]
+) -> dict[str, Any]:
+    """Plain values from a config in conf/, with paths made absolute."""
+    with initialize_config_module("dndfnet.conf", version_base="1.3"):
+        try:
+            known = flatten(cast(dict, OmegaConf.to_container(compose(config_name))))
+            for override in overrides:
+                _require_known(override, known, _GROUPS if config_name == "config" else ())
+            config = compose(config_name, [str(override.input_line) for override in overrides])
+            for key in path_keys:
+                if (path := OmegaConf.select(config, key)) is not None:
+                    OmegaConf.update(config, key, _absolute(path))
+            return cast(dict, OmegaConf.to_container(config, resolve=True))
+        except (HydraException, OmegaConfBaseException) as error:
+            raise UserError(" ".join(str(error.__cause__ or error).splitlines()[:2])) from error
+
+
+def checked(kind: type[S], values: dict[str, Any]) -> S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise UserError("\n".join(map(_complaint, error.errors()))) from error
+
+
+def _complaint(problem: Any) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(problem["input"], dict):
+        return f"{key}: {reason}." if key else f"{reason}."
+    return f"{key}={problem['input']} is not possible: {reason}."
+
+
+def _require_known(override: Override, known: Collection[str], groups: Collection[str]) -> None:
+    key = override.key_or_group
+    if override.is_sweep_override():
+        raise UserError(
+            f"{override.input_line} gives several values. Write a list as [a,b] and a number "
+            "without commas. To train a sweep, add --multirun or use slurm/sweep.sh."
+        )
+    if key in groups:
+        folder = files("dndfnet.conf") / key
+        choices = sorted(file.name.removesuffix(".yaml") for file in folder.iterdir())
+        if override.value() not in choices:
+            hint = " To name a folder of images, give data.root=DIR." if key == "data" else ""
+            raise UserError(f"{override.input_line} is not one of {', '.join(choices)}.{hint}")
+    elif key not in known and not any(key.startswith(f"{name}.") for name in known):
+        similar = [name for name in known if key in name.split(".")][:6]
+        similar = similar or difflib.get_close_matches(key, known, 2)
+        hint = f"Did you mean {' or '.join(similar)}?" if similar else "--help lists them."
+        raise UserError(f"There is no setting named {key}. {hint}")
+
+
+def _absolute(path: Any) -> Any:
+    if OmegaConf.is_list(path):
+        return [_absolute(one) for one in path]
+    return str(Path(str(path)).expanduser().absolute())
+
+
+def _default_run_dir(experiment: str, overrides: Sequence[Override]) -> str:
+    """The same for every rank and every restart, and different for another configuration."""
+    labels = [
+        _label(override)
+        for override in overrides
+        if (key := override.key_or_group) == "data.root"
+        or not (key == "experiment" or key in ADJUSTABLE or is_operational(key))
+    ]
+    return str(Path("runs", _folder_name([experiment, *sorted(labels)])).absolute())
+
+
+def _label(override: Override) -> str:
+    key, value = override.key_or_group, override.value()
+    if key == "data.root":
+        return Path(str(value)).resolve().name
+    return f"{key}-{value}"
+
+
+def _folder_name(labels: Iterable[str]) -> str:
+    name = "_".join(labels)
+    safe = re.sub(r"[^\w.+-]+", "-", name, flags=re.ASCII)[:120]
+    return (
+        name if safe == name else f"{safe}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+    )

@@ -1,0 +1,60 @@
+"""Settings of the network. conf/config.yaml says what each one means."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from dndfnet.config.base import Settings
+from dndfnet.config.limits import MAX_DEPTH, MAX_TREES
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+
+class BackboneConfig(Settings):
+    name: str
+    batch_norm: bool
+    pretrained: bool
+    frozen: bool
+    init_from: str | None
+    taps: Literal[1, 3]
+
+    @model_validator(mode="after")
+    def _googlenet_has_no_weights(self) -> Self:
+        if self.name == "googlenet" and self.pretrained:
+            raise ValueError(
+                "there are no pretrained weights for googlenet; "
+                "name a timm model in backbone.name, or a run in backbone.init_from"
+            )
+        return self
+
+
+class NetworkConfig(Settings):
+    star_links: bool
+    side_layers: bool
+    normalize_features: bool
+    dropout: Annotated[tuple[BelowOne, ...], Field(min_length=3, max_length=3)]
+    loss_weights: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=3, max_length=3)]
+    predict: Literal["mean", "last"]
+
+
+class ForestConfig(Settings):
+    trees: Annotated[int, Field(ge=1, le=MAX_TREES)]
+    depth: Annotated[int, Field(ge=1, le=MAX_DEPTH)]
+    split_inputs: PositiveInt
+    inputs_per: Literal["node", "tree"]
+    init_scale: PositiveFloat
+    lr_multiplier: PositiveFloat
+    trees_per_step: Literal["one", "all"]
+    initial_leaves: Literal["class_blocks", "uniform"]
+    leaf_schedule: Literal["epoch", "batch", "online"]
+    leaf_iterations: PositiveInt
+    online_refresh: PositiveInt
+    online_decay: Annotated[float, Field(ge=0, le=1)]
+    floor: Annotated[float, Field(ge=0, le=0.5)]
+    routing_cache_gib: NonNegativeFloat
+    kernel: Literal["auto", "torch"]
+
+
+class SoftmaxConfig(Settings):
+    lr_multiplier: PositiveFloat
+    label_smoothing: BelowOne

@@ -1,0 +1,93 @@
+"""All the settings of a run, and which of them make it the run that it is."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from dndfnet.config import data
+from dndfnet.config.base import Settings
+from dndfnet.config.data import DataConfig
+from dndfnet.config.model import BackboneConfig, ForestConfig, NetworkConfig, SoftmaxConfig
+from dndfnet.config.training import CheckpointConfig, ClusterConfig, TrainConfig, WandbConfig
+
+
+def _known_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    return name
+
+
+Device = Annotated[str, AfterValidator(_known_device)]
+Precision = Literal["float32", "bfloat16"]
+
+PATH_KEYS = {"run_dir", "backbone.init_from", *(f"data.{key}" for key in data.PATH_KEYS)}
+
+# Where and how a run is carried out, as opposed to what it computes.
+_OPERATIONAL = {
+    "run_dir",
+    "device",
+    "evaluate",
+    "checkpoint",
+    "cluster",
+    "wandb",
+    "forest.kernel",
+    "forest.routing_cache_gib",
+    "train.max_steps",
+    "train.eval_every",
+    "train.eval_train_images",
+    *(f"data.{key}" for key in data.OPERATIONAL_KEYS),
+}
+# These can alter the result, but a run may go on with other values; its provenance says so.
+ADJUSTABLE = {"precision", "train.epochs", "train.micro_batch_size"}
+
+
+class Config(Settings):
+    experiment: str
+    run_dir: str
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    device: Device
+    precision: Precision
+    head: Literal["forest", "softmax"]
+    evaluate: bool
+    data: DataConfig
+    backbone: BackboneConfig
+    network: NetworkConfig
+    forest: ForestConfig
+    softmax: SoftmaxConfig
+    train: TrainConfig
+    checkpoint: CheckpointConfig
+    cluster: ClusterConfig
+    wandb: WandbConfig
+
+    def substance(self) -> dict[str, Any]:
+        """The settings that shape the result, by dotted key."""
+        unused_head = "softmax." if self.head == "forest" else "forest."
+        return {
+            key: value
+            for key, value in flatten(self.model_dump(mode="json")).items()
+            if not is_operational(key) and not key.startswith(unused_head)
+        }
+
+
+def is_operational(key: str) -> bool:
+    return key in _OPERATIONAL or key.partition(".")[0] in _OPERATIONAL
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in nested.items():
+        key = prefix + name
+        flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+    return flat
+
+
+def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
+    """The settings of substance that both runs have, where their values differ."""
+    ours, theirs = first.substance(), second.substance()
+    return {
+        key: (value, theirs[key])
+        for key, value in ours.items()
+        if key in theirs and value != theirs[key]
+    }

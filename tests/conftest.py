@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+# Set before torch loads, and inherited by every process that a test starts.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+pytest.register_assert_rewrite("tests.helpers")
+
+from tests.helpers import SMALL, write_class_folders  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """21 training and 5 validation images of 3 classes."""
+    return write_class_folders(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture(scope="session")
+def small(pictures):
+    """Overrides for a run of six steps, with batches of 10, 10 and 1."""
+    return [*SMALL, f"data.root={pictures}"]

@@ -1,0 +1,118 @@
+"""Running the real commands on small generated inputs."""
+
+import contextlib
+import io
+import json
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from PIL import Image
+
+REPOSITORY = Path(__file__).parents[1]
+
+# A real network that takes a step in milliseconds.
+SMALL = [
+    "device=cpu",
+    "backbone.name=test_convnet",
+    "forest.trees=2",
+    "forest.depth=3",
+    "forest.split_inputs=12",
+    "forest.online_refresh=20",
+    "train.epochs=2",
+    "train.batch_size=10",
+    "train.micro_batch_size=4",
+    "train.eval_train_images=4",
+]
+# GoogLeNet as published: no batch norm, so ranks and micro-batches change only the rounding.
+NO_BATCH_NORM = [
+    "backbone.name=googlenet",
+    "backbone.batch_norm=false",
+    "network.normalize_features=false",
+    "train.lr=1e-4",
+    "train.clip_norm=10",
+    "forest.init_scale=0.1",
+]
+
+
+@dataclass
+class Outcome:
+    status: int
+    output: str
+
+
+def command(name, *arguments):
+    """Run dndfnet-NAME in this process. Anything that would print a traceback raises."""
+    main, output = import_module(f"dndfnet.cli.{name}").main, io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", [f"dndfnet-{name}", *map(str, arguments)]),
+        mock.patch("signal.signal"),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        try:
+            main()
+        except SystemExit as exit:
+            status = exit.code
+    if isinstance(status, str):
+        return Outcome(1, output.getvalue() + status)
+    return Outcome(status or 0, output.getvalue())
+
+
+def succeed(name, *arguments):
+    outcome = command(name, *arguments)
+    assert outcome.status == 0, outcome.output
+    return outcome.output
+
+
+def refusal(name, *arguments):
+    outcome = command(name, *arguments)
+    assert outcome.status == 1, outcome.output
+    return outcome.output
+
+
+def write_class_folders(root, classes=("blue", "green", "red"), train=7, val=(2, 2, 1), seed=0):
+    """Noisy pictures whose colour gives their class away."""
+    random = np.random.default_rng(seed)
+    for label, name in enumerate(classes):
+        colour = np.random.default_rng(label).uniform(40, 215, 3)
+        for split, count in (("train", train), ("val", val[label % len(val)])):
+            folder = Path(root, split, name)
+            folder.mkdir(parents=True)
+            for number in range(count):
+                pixels = random.normal(colour, 40, (36, 40, 3)).clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(folder / f"{label}_{number}.png")
+    return Path(root)
+
+
+def metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def report(run):
+    return json.loads(Path(run, "eval", "report.json").read_text())
+
+
+def checkpoints(run):
+    return sorted(Path(run, "checkpoints").glob("step-*.npz"))
+
+
+def final_tensors(run):
+    with np.load(checkpoints(run)[-1]) as archive:
+        return {name: archive[name] for name in archive if name != "header.json"}
+
+
+def assert_same_run(run, expected, tolerance=0.0):
+    """The same losses, weights, momentum and leaves: bit for bit, or to a share of their size."""
+    ours, theirs = metrics(run), metrics(expected)
+    assert [row["step"] for row in ours] == list(range(1, len(theirs) + 1))
+    losses = [[row["loss"] for row in rows] for rows in (ours, theirs)]
+    np.testing.assert_allclose(*losses, rtol=tolerance)
+    ours, theirs = final_tensors(run), final_tensors(expected)
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        bound = tolerance * np.abs(tensor).max() if tensor.dtype.kind == "f" else 0
+        assert np.abs(ours[name] - tensor).max() <= bound, name
