@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import shutil
@@ -26,8 +27,10 @@ from dndfnet.data.progress import progress
 from dndfnet.data.rendering import OTHER_SIZE
 from dndfnet.data.sets import open_everything
 from dndfnet.data.storage import read_bytes, read_header
-from dndfnet.data.views import resizing_of, view_of
+from dndfnet.data.views import resizing_of, spelt_out, view_of
 from dndfnet.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 5
 _BYTES_A_REQUEST = 32 << 20
@@ -125,7 +128,7 @@ def _continued(out: Path, tasks: list[_Task]) -> Pack:
     for task in tasks:
         record = pack.manifest.parts.get(task.part)
         if record and record.resizing != task.record.resizing:
-            difference = f"other settings ({record.resizing or 'images at their own size'})"
+            difference = f"other settings ({spelt_out(record.resizing)})"
         elif (
             record is None
             or len(tasks) != len(pack.manifest.parts)
@@ -152,6 +155,10 @@ def _require_space(pack: Pack) -> None:
 
 def _write_part(pack: Pack, task: _Task, workers: int) -> None:
     record = pack.manifest.parts[task.part]
+    log.info(
+        f"{task.part}: {len(task.images):,} images, {math.prod(record.shape) / 1e9:,.2f} GB, "
+        f"{spelt_out(record.resizing)}" + (f"; {record.done:,} already done" if record.done else "")
+    )
     if record.done == 0:
         _start_part(pack, task)
     path = packs.PackedPart(pack.folder, task.part, record).checked_array()

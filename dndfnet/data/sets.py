@@ -97,6 +97,8 @@ def _open_training(
     images = _open(source, config)
     if "unsplit" in sources and not (config.val_root or config.holdout_per_class):
         raise _no_validation_split(config)
+    if images.index.numbered and classes is not None:
+        images = replace(images, classes=_names_of_numbers(images, config, classes))
     own = subsets.chosen_classes(images, config)
     if len(own) < 2:
         raise UserError(
@@ -158,7 +160,7 @@ def _names_of_numbers(
 
 
 def _training_images(config: DataConfig) -> ImageSet | None:
-    if config.root is None and config.builtin is None:
+    if config.val_root and not config.root:
         return None
     sources = _sources_in_root(config)
     source = sources.get("train") or (sources.get("unsplit") if config.val_root else None)

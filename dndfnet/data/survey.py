@@ -10,6 +10,7 @@ from dndfnet.data.index import WORDNET_ID
 from dndfnet.data.layouts.places import Part
 from dndfnet.data.layouts.scan import a_few
 from dndfnet.data.progress import progress
+from dndfnet.data.views import spelt_out
 
 _FULL_IMAGENET: dict[Part, str] = {
     "train": "1,281,167",
@@ -31,8 +32,8 @@ def describe(part: Part, images: ImageSet) -> list[str]:
     }
     if absent := [name for name, count in zip(images.classes, counts, strict=True) if not count]:
         facts["no images of"] = a_few(absent)
-    if images.pixels and images.pixels.resizing:
-        facts["made with"] = " ".join(f"{k}={v}" for k, v in images.pixels.resizing.items())
+    if images.pixels:
+        facts["stored as"] = spelt_out(images.pixels.resizing)
     if images.index.layout == "parquet":
         facts["advice"] = "parquet is slow to read in random order; pack it before training"
     return [f"{part}: {images.index.folder}"] + [f"  {k:<15} {v}" for k, v in facts.items()]

@@ -35,6 +35,12 @@ def resizing_of(view: View) -> Resizing:
     return resizing | {"crop_fraction": view.crop_fraction} if view.crop == "center" else resizing
 
 
+def spelt_out(resizing: Resizing | None) -> str:
+    if resizing is None:
+        return "each image at its own size"
+    return " ".join(f"{key}={value}" for key, value in resizing.items())
+
+
 def require_view(images: ImageSet, config: DataConfig, name: ViewName) -> None:
     """Refuse a pack whose pixels are not the ones that the original files would give."""
     if images.pixels is None or (stored := images.pixels.resizing) is None:
@@ -47,11 +53,11 @@ def require_view(images: ImageSet, config: DataConfig, name: ViewName) -> None:
     wanted = resizing_of(view_of(config, name))
     if differing := [key for key in stored if stored[key] != wanted.get(key)]:
 
-        def spelt(resizing: Resizing) -> str:
+        def overrides(resizing: Resizing) -> str:
             keys = {key: f"{name}_crop" if key == "crop" else key for key in differing}
             return " ".join(f"data.{keys[key]}={resizing[key]}" for key in keys if key in resizing)
 
         raise UserError(
-            f"The pack {images.index.folder} holds images made with {spelt(stored)}, but this run "
-            f"has {spelt(wanted)}. Use the pack's settings, or pack again with the run's."
+            f"The pack {images.index.folder} holds images made with {overrides(stored)}, but "
+            f"this run has {overrides(wanted)}. Use the pack's settings, or pack again."
         )

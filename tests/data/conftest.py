@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from tests.data.layout_writers import class_folders, small_set
@@ -9,6 +11,12 @@ def cache(tmp_path, monkeypatch):
     folder = tmp_path / "user cache" / "dndfnet"
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def plain_logging(monkeypatch):
+    """A command that ran earlier in this process has taken the log away from `caplog`."""
+    monkeypatch.setattr(logging.getLogger("dndfnet"), "propagate", True)
 
 
 @pytest.fixture(scope="session")

@@ -277,6 +277,7 @@ def test_integer_labels_index_the_runs_classes(layout, data, tmp_path):
     config = settings(LAYOUTS[layout](tmp_path / layout, anonymous(data)))
 
     assert open_images(config, "train").classes == ("0", "1", "2", "3")
+    assert open_images(config, "train", data.classes).classes == data.classes
     assert labels_by_stem(open_images(config, "val", data.classes)) == truth(data.val)
     with pytest.raises(UserError, match="go up to 3"):
         open_images(config, "val", data.classes[:3])

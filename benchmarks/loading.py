@@ -1,0 +1,199 @@
+"""How fast images load, and what an index of ImageNet's size costs.
+
+python benchmarks/loading.py speed [--images CLASS_FOLDERS] [--workers 2]
+python benchmarks/loading.py index
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import yaml
+from PIL import Image
+
+from dndfnet.config.data import DataConfig
+from dndfnet.data.sets import open_images
+from dndfnet.errors import UserError
+
+BATCH = 64
+IMAGENET_IMAGES = 1_281_167
+IMAGENET_CLASSES = 1000
+
+
+def settings(root: Path, scratch: Path, **changes: Any) -> DataConfig:
+    defaults = (Path(__file__).parents[1] / "conf/data/files.yaml").read_text(encoding="utf-8")
+    paths = {"root": str(root), "cache_dir": str(scratch / "cache")}
+    return DataConfig(**yaml.safe_load(defaults) | paths | changes)
+
+
+def generate_photographs(root: Path) -> Path:
+    """JPEGs of ImageNet's usual 500×375 pixels, with enough grain to take about 100 KB."""
+    rng = np.random.default_rng(0)
+    for number in range(50):
+        blobs = Image.fromarray(rng.integers(0, 256, (12, 16, 3), np.uint8)).resize((500, 375))
+        pixels = np.clip(np.asarray(blobs) + rng.normal(0, 10, (375, 500, 1)), 0, 255)
+        (root / str(number)).mkdir(parents=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(root / f"{number}/image.JPEG", quality=94)
+    return root
+
+
+def our_batches(config: DataConfig, batches: int) -> Iterator[Any]:
+    from dndfnet.data.loading import Request, load
+
+    images = open_images(config, "val")
+    requests = (Request(0, indices) for indices in shuffled(len(images), batches))
+    with load(images, requests, config, view="eval") as loaded:
+        yield from loaded
+
+
+def image_folder_batches(config: DataConfig, batches: int) -> Iterator[Any]:
+    """The same work as ours: decode, resize and stack as uint8, with no conversion to float."""
+    from torch.utils.data import DataLoader
+    from torchvision import datasets, transforms
+
+    steps = [transforms.Resize((config.image_size,) * 2), transforms.PILToTensor()]
+    folder = datasets.ImageFolder(config.root, transforms.Compose(steps))
+    order = shuffled(len(folder), batches).tolist()
+    yield from DataLoader(folder, batch_sampler=order, num_workers=config.workers)
+
+
+def shuffled(images: int, batches: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).integers(0, images, (batches, BATCH))
+
+
+def timed(batches: Iterable[Any], warm_up: int) -> tuple[float, float]:
+    """Images a second once every worker has delivered, and the seconds to the first batch."""
+    start = time.perf_counter()
+    arrivals = [time.perf_counter() for _ in batches]
+    rate = BATCH * (len(arrivals) - warm_up) / (arrivals[-1] - arrivals[warm_up - 1])
+    return rate, arrivals[0] - start
+
+
+def speed(scratch: Path, options: argparse.Namespace) -> None:
+    from dndfnet.data.loading import check_loader
+    from dndfnet.data.packing import write_pack
+
+    root = options.images or generate_photographs(scratch / "images")
+    files = partial(settings, root, scratch, workers=options.workers, image_size=options.size)
+    write_pack(files(), scratch / "pack")
+    packed = files().model_copy(update={"root": str(scratch / "pack")})
+    warm_up = max(1, options.workers)
+    batches = 10 * warm_up
+    contenders: dict[str, Callable[[], Iterator[Any]]] = {
+        "torchvision ImageFolder": partial(image_folder_batches, files(), batches),
+        "data.loader=torch": partial(our_batches, files(), batches),
+        "data.loader=dali (CPU)": partial(our_batches, files(loader="dali"), batches),
+        "pack": partial(our_batches, packed, 30 * batches),
+    }
+    try:
+        check_loader(files(loader="dali"))
+    except UserError as error:
+        print(error)
+        del contenders["data.loader=dali (CPU)"]
+
+    rounds = [
+        {name: timed(start(), warm_up) for name, start in contenders.items()}
+        for _ in range(options.rounds)
+    ]
+    print(f"{options.size} pixels, {options.workers} workers, medians of {options.rounds} rounds\n")
+    print("| Loader | Images a second | Times ImageFolder (range) | First batch |")
+    print("|---|---|---|---|")
+    for name in contenders:
+        rate, first = np.median([result[name] for result in rounds], axis=0)
+        ratios = [result[name][0] / result["torchvision ImageFolder"][0] for result in rounds]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {name} | {rate:,.0f} | {ratio} | {first:.2f} s |")
+
+
+def link_imagenet(root: Path) -> None:
+    """As many files as ImageNet has, with names as long, but all links to tiny JPEGs."""
+    for label in range(IMAGENET_CLASSES):
+        folder = root / "train" / f"n{label:08d}"
+        folder.mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(first := f"{folder}/{folder.name}_10000.JPEG")
+        for number in range(1, len(range(label, IMAGENET_IMAGES, IMAGENET_CLASSES))):
+            os.link(first, f"{folder}/{folder.name}_{10000 + number}.JPEG")
+
+
+def megabytes(process: psutil.Process) -> float:
+    return process.memory_info().rss / 1e6
+
+
+def peak_megabytes() -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def report_opening(title: str, config: DataConfig) -> None:
+    before, start = megabytes(psutil.Process()), time.perf_counter()
+    images = open_images(config, "train")
+    fingerprint = images.fingerprint
+    print(
+        f"{title}: {len(images):,} images ({fingerprint[:8]}) in "
+        f"{time.perf_counter() - start:.2f} s; peak memory {peak_megabytes():.0f} MB, "
+        f"of which {before:.0f} MB before opening"
+    )
+
+
+def report_growth(config: DataConfig) -> None:
+    from dndfnet.data.loading import Request, load
+
+    images, me = open_images(config, "train"), psutil.Process()
+    epochs, batches = 3, 100
+    for workers in (1, 4):
+        requests = (
+            Request(epoch, indices)
+            for epoch in range(epochs)
+            for indices in shuffled(len(images), batches, epoch)
+        )
+        sizes = []
+        with load(
+            images, requests, config.model_copy(update={"workers": workers}), view="train"
+        ) as loaded:
+            for count, _ in enumerate(loaded, start=1):
+                if count % batches == 0:
+                    sizes.append(f"{megabytes(me):.0f} + {max(map(megabytes, me.children())):.0f}")
+        print(
+            f"{workers} workers, MB of the rank (with torch) + of one worker after each of "
+            f"{epochs} draws of {batches * BATCH:,} images: {', '.join(sizes)}"
+        )
+
+
+def index(scratch: Path, _: argparse.Namespace) -> None:
+    link_imagenet(scratch / "images")
+    config = settings(scratch / "images", scratch, image_size=32)
+    for measure in (
+        partial(report_opening, "Built", config),
+        partial(report_opening, "Cached", config),
+        partial(report_growth, config),
+    ):
+        process = multiprocessing.get_context("spawn").Process(target=measure)
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(process.exitcode)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time the loaders, or an ImageNet-sized index.")
+    parser.add_argument("what", choices=["speed", "index"])
+    parser.add_argument("--images", type=Path, help="a few class folders; default: generated")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--size", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        {"speed": speed, "index": index}[options.what](Path(scratch), options)
+
+
+if __name__ == "__main__":
+    main()
