@@ -1,6 +1,6 @@
 """Decoding and cropping with NVIDIA DALI, to the same plans as with Pillow.
 
-DALI gets only whole, ordinary JPEGs. Pillow takes every other file, and any job on which DALI
+DALI gets only whole, baseline JPEGs. Pillow takes every other file, and any job on which DALI
 fails, so both loaders find the same images unreadable, for the same reasons.
 """
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _IMAGES_A_JOB = 64
 _PIPELINES = 2  # one decodes while the other's files are read
-_END_OF_JPEG = b"\xff\xd9"
+_END_OF_IMAGE = 0xD9
 _FILTERS = {
     "bilinear": types.DALIInterpType.INTERP_LINEAR,
     "bicubic": types.DALIInterpType.INTERP_CUBIC,
@@ -67,12 +67,23 @@ def _prepare(location: Location, luck: bytes, view: View) -> tuple[bytes, Plan] 
     try:
         encoded = read_bytes(location)
         header = read_header(encoded)
-        # DALI fills in the rest of a JPEG that is cut short, where Pillow refuses it.
-        if header.format == "JPEG" and header.mode != "CMYK" and encoded.endswith(_END_OF_JPEG):
+        if header.format == "JPEG" and header.mode != "CMYK" and _is_whole(encoded, header):
             return encoded, view.plan(*header.size, luck)
     except Exception:  # Pillow meets it again, and reports it
         return None
     return None
+
+
+def _is_whole(jpeg: bytes, header: Any) -> bool:
+    """Whether the pixel data is one scan, which runs unbroken to the end-of-image marker.
+
+    DALI makes up the rest of a JPEG that is cut short or has a stray marker; Pillow refuses it.
+    """
+    scan = np.frombuffer(jpeg, np.uint8, offset=header.fp.tell())
+    after_ff = scan[1:][scan[:-1] == 0xFF]
+    is_restart = (after_ff >= 0xD0) & (after_ff <= 0xD7)
+    markers = after_ff[(after_ff != 0) & ~is_restart]
+    return len(markers) > 0 and markers[0] == _END_OF_IMAGE
 
 
 def _build_pipeline(view: View, threads: int, gpu: int | None) -> Any:

@@ -165,6 +165,7 @@ def without_tables(jpeg):
 DAMAGE = {
     "empty": lambda _: b"",
     "truncated": lambda jpeg: jpeg[:-150],
+    "stray marker": lambda jpeg: jpeg[:-100] + b"\xff\x85" + jpeg[-98:],
     "web page": lambda _: b"<html>404</html>",
     "undecodable": without_tables,
 }
