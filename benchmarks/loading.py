@@ -1,6 +1,7 @@
 """How fast images load, and what an index of ImageNet's size costs.
 
 python benchmarks/loading.py speed [--images CLASS_FOLDERS] [--workers 2]
+python benchmarks/loading.py agreement [--images CLASS_FOLDERS]
 python benchmarks/loading.py index
 """
 
@@ -22,6 +23,7 @@ from PIL import Image
 
 from dndfnet.config.data import DataConfig
 from dndfnet.data.sets import open_images
+from dndfnet.data.views import ViewName
 from dndfnet.errors import UserError
 
 BATCH = 64
@@ -114,6 +116,29 @@ def speed(scratch: Path, options: argparse.Namespace) -> None:
         print(f"| {name} | {rate:,.0f} | {ratio} | {first:.2f} s |")
 
 
+def agreement(scratch: Path, options: argparse.Namespace) -> None:
+    from dndfnet.data.loading import Request, load
+
+    root = options.images or generate_photographs(scratch / "images")
+    images = open_images(settings(root, scratch), "val")
+    request = Request(0, np.arange(min(len(images), 100)))
+    cases: list[tuple[ViewName, dict[str, Any]]] = [
+        ("eval", {"image_size": 100}),
+        ("eval", {"image_size": 224, "eval_crop": "center", "interpolation": "bicubic"}),
+        ("train", {"image_size": 224, "train_crop": "random", "flip": True}),
+        ("ten_crop", {"image_size": 100}),
+    ]
+    print(f"Grey levels between DALI and the torch loader, over {len(request.indices)} images")
+    for view, changes in cases:
+        pixels = []
+        for loader in ("torch", "dali"):
+            config = settings(root, scratch, loader=loader, workers=0, **changes)
+            with load(images, [request], config, view=view) as loaded:
+                pixels.append(next(loaded).images.float())
+        gaps = (pixels[0] - pixels[1]).abs().flatten(1).mean(1)
+        print(f"{view} {changes}: mean {gaps.mean():.2f}, worst image {gaps.max():.2f}")
+
+
 def link_imagenet(root: Path) -> None:
     """As many files as ImageNet has, with names as long, but all links to tiny JPEGs."""
     for label in range(IMAGENET_CLASSES):
@@ -185,14 +210,15 @@ def index(scratch: Path, _: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the loaders, or an ImageNet-sized index.")
-    parser.add_argument("what", choices=["speed", "index"])
+    measures = {"speed": speed, "agreement": agreement, "index": index}
+    parser.add_argument("what", choices=list(measures))
     parser.add_argument("--images", type=Path, help="a few class folders; default: generated")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--size", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"speed": speed, "index": index}[options.what](Path(scratch), options)
+        measures[options.what](Path(scratch), options)
 
 
 if __name__ == "__main__":
