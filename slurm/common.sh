@@ -1,0 +1,111 @@
+# shellcheck shell=bash
+# Sourced by train.sh, eval.sh and sweep.sh.
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+STOPPED=75 # train.py has saved an unfinished run
+
+if [[ -e $checkout/slurm/site.sh ]]; then
+    set -a
+    # shellcheck source=slurm/site.example.sh
+    source "$checkout/slurm/site.sh"
+    set +a
+fi
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+python=${DNDFNET_PYTHON:-$checkout/.venv/bin/python}
+command -v "$python" >/dev/null ||
+    fail "There is no $python. Run 'make install', or set DNDFNET_PYTHON in slurm/site.sh."
+
+# The last task of an array has the array's own number, which would address all of its tasks.
+job=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-${SLURM_JOB_ID-}}
+
+in_batch_job() { [[ $0 == */slurm_script ]]; }
+job_has() { scontrol show job "$job" | grep -q "^ *JobState=$1"; }
+
+# Sets `settings`: the defaults of a cluster run, then the user's overrides, which win.
+choose_settings() {
+    local argument experiments=paper data_named=
+    for argument; do
+        case $argument in
+            experiment=*) experiments=${argument#*=} ;;
+            data.root=* | data=digits) data_named=yes ;;
+        esac
+    done
+    settings=(experiment=paper evaluate=true)
+    if [[ ! $data_named && $experiments != demo ]]; then
+        [[ ,$experiments, != *,demo,* ]] ||
+            fail "The demo has its own images. Submit it by itself, or give data.root=DIR for all."
+        [[ ${DNDFNET_DATA-} ]] ||
+            fail "Where are the images? Give data.root=DIR after the script's name, or set" \
+                "DNDFNET_DATA in the environment or in $checkout/slurm/site.sh."
+        settings+=("data.root=$DNDFNET_DATA")
+    fi
+    [[ ${DNDFNET_STAGE_DIR-} ]] && settings+=("data.stage_dir=$DNDFNET_STAGE_DIR")
+    settings+=("$@")
+}
+
+# Sets `layout`, srun's options for one rank a GPU, or without GPUs for the job's own tasks.
+lay_out_ranks() {
+    local nodes=$SLURM_JOB_NUM_NODES ranks gpus
+    ranks=${SLURM_NTASKS:-$((nodes * ${SLURM_NTASKS_PER_NODE:-1}))}
+    # Without these, a step takes all that the job was given. With them, srun would obey the
+    # script's own GPU count over the user's --gres, and count CPUs differently in each version.
+    unset SLURM_GPUS_PER_NODE SLURM_{NTASKS,NPROCS,NTASKS_PER_NODE,CPUS_PER_TASK,TRES_PER_TASK}
+    layout=(--nodes="$nodes" --export=ALL --cpu-bind=none)
+    if ((${SLURM_GPUS_ON_NODE:-0})); then
+        # Ask a step: under --exclusive this script sees more GPUs than the ranks will.
+        gpus=$(srun "${layout[@]}" --ntasks-per-node=1 printenv SLURM_GPUS_ON_NODE | sort -u)
+        [[ $gpus =~ ^[1-9][0-9]*$ ]] ||
+            fail "Cannot find the same number of GPUs on each node. Ask with --gpus-per-node."
+        ranks=$((nodes * gpus))
+        layout+=(--ntasks-per-node="$gpus")
+    fi
+    layout+=(--ntasks="$ranks")
+
+    local threads=$((SLURM_CPUS_ON_NODE * nodes / ranks))
+    ((threads)) || { layout+=(--overcommit) && threads=1; }
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$threads}
+
+    # Once a rank has ended, the others get a minute. Killing them at once would also strike
+    # after a clean stop, whose status is not 0, and hide that status.
+    layout+=(--kill-on-bad-exit=0 --wait="${SLURM_WAIT:-60}")
+}
+
+requeue() {
+    local limit=${DNDFNET_MAX_REQUEUES:-100}
+    if ((${SLURM_RESTART_COUNT:-0} >= limit)); then
+        echo "Not requeued: DNDFNET_MAX_REQUEUES is $limit. Submit the same command to continue."
+    else
+        echo "Requeueing job $job."
+        scontrol requeue "$job" || echo "Not requeued. Submit the same command to continue."
+    fi
+}
+
+train() {
+    choose_settings "$@"
+    "$python" "$checkout/train.py" --cfg "${settings[@]}" >/dev/null || exit
+    if ! in_batch_job; then
+        echo "The settings are valid. Nothing was submitted: put sbatch before this command."
+        exit 0
+    fi
+    echo "$(date '+%F %T'): job $job starts on $SLURM_JOB_NODELIST."
+    lay_out_ranks
+
+    # Slurm is ending the job. Stay while the ranks save. If the time ran out in the middle of a
+    # step or of evaluation, requeue now, because KILL follows.
+    trap 'job_has ".* Reason=TimeLimit" && requeue' TERM
+    srun "${layout[@]}" "$python" "$checkout/train.py" "${settings[@]}" &
+    local step=$! status
+    while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap cuts `wait` short
+    wait "$step"
+    status=$?
+
+    # The ranks also stop for scancel and for Slurm's own requeues, which end the RUNNING state.
+    if ((status == STOPPED)) && job_has RUNNING; then requeue; fi
+    exit "$status"
+}

@@ -1,0 +1,23 @@
+# shellcheck shell=bash
+# Copy this file to slurm/site.sh, which git ignores, and uncomment what your cluster needs.
+# Each job sources it every time it starts, and passes the variables on to the ranks.
+
+# module load python cuda
+
+# ImageNet, or better a pack of it. Used unless the command has data.root= or experiment=demo.
+# DNDFNET_DATA=/data/imagenet-100
+
+# A Python with dndfnet installed, if it is not the checkout's .venv/bin/python.
+# DNDFNET_PYTHON=$HOME/envs/dndfnet/bin/python
+
+# A folder on each node's own disk, to copy a pack to.
+# DNDFNET_STAGE_DIR=/tmp/$USER
+
+# Where the ranks meet, if the first node's Slurm name does not reach it. This file runs there.
+# MASTER_ADDR=$(hostname --fqdn)
+
+# The network to train over, if NCCL picks the wrong one. For CPUs it is GLOO_SOCKET_IFNAME.
+# NCCL_SOCKET_IFNAME=ib0
+
+# How many restarts a job may have behind it and still requeue itself.
+# DNDFNET_MAX_REQUEUES=100
