@@ -6,7 +6,7 @@ data:
   flip: true
   workers: 0
 train:
-  epochs: 10
-  warmup_epochs: 2
+  epochs: 7
+  warmup_epochs: 1.5
 checkpoint:
   every_minutes: 5

@@ -76,7 +76,7 @@ def is_operational(key: str) -> bool:
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         key = prefix + name
         flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}

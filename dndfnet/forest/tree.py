@@ -13,6 +13,9 @@ from dndfnet.forest.splits import Splits
 # Outside autograd, samples are routed in blocks of about this many leaf probabilities.
 BLOCK_ELEMENTS = 1 << 23
 
+# Is shown each block's f and μ, to keep statistics without a second pass.
+Watcher = Callable[["Tree", Tensor, Tensor], None]
+
 
 class Tree(nn.Module):
     leaves: Tensor  # π, class-major: [classes, leaves]
@@ -22,6 +25,8 @@ class Tree(nn.Module):
         self.splits = splits
         self.floor = floor
         self.register_buffer("leaves", leaves)
+        # If set, like `leaves` in shape, every loss adds its samples' ξ to it.
+        self.running_counts: Tensor | None = None
 
     @property
     def kernels(self) -> Kernels:
@@ -31,29 +36,32 @@ class Tree(nn.Module):
         """f, in the precision of autocast if that is on."""
         return nn.functional.linear(inputs.to(matrix.dtype), matrix, self.splits.bias)
 
-    def routing_blocks(self, features: Tensor) -> Iterator[Tensor]:
+    def routing_blocks(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
         """μ for one block of samples after another, never in less than float32."""
         if torch.is_grad_enabled():
             yield plain.route(self.splits(features).to(self.leaves.dtype))
             return
         matrix = self.splits.matrix()
         for block in features.split(max(1, BLOCK_ELEMENTS // self.leaves.shape[1])):
-            logits = self.logits(self.splits.inputs(block), matrix)
-            yield self.kernels.route(logits.to(self.leaves.dtype))
+            logits = self.logits(self.splits.inputs(block), matrix).to(self.leaves.dtype)
+            mu = self.kernels.route(logits)
+            if watcher:
+                watcher(self, logits, mu)
+            yield mu
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, watcher: Watcher | None = None) -> Tensor:
         """P(y | x) = Σ_ℓ μ_ℓ π_ℓy, [samples, classes]."""
         blocks = []
-        for mu in self.routing_blocks(features):
+        for mu in self.routing_blocks(features, watcher):
             with torch.autocast(mu.device.type, enabled=False):
                 blocks.append(mu @ self.leaves.T)
         return torch.cat(blocks)
 
-    def loss(self, features: Tensor, labels: Tensor, counts: Tensor | None = None) -> Tensor:
-        """The mean of −log P(y | x). If `counts` is given, each sample's ξ is added to it."""
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """The mean of −log P(y | x)."""
         splits = self.splits
         inputs = splits.inputs(features)
-        return _LogLoss.apply(inputs, splits.weight, splits.bias, self, labels, counts)
+        return _LogLoss.apply(inputs, splits.weight, splits.bias, self, labels)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `.half()` would round small probabilities to zero, so leaves follow it only in device.
@@ -82,11 +90,10 @@ class _LogLoss(torch.autograd.Function):
         bias: Tensor,
         tree: Tree,
         labels: Tensor,
-        counts: Tensor | None,
     ) -> Tensor:
         logits = tree.logits(inputs, tree.splits.matrix())
         gradient = logits.to(tree.leaves.dtype)
-        losses = tree.kernels.walk(gradient, labels, tree.leaves, counts)
+        losses = tree.kernels.walk(gradient, labels, tree.leaves, tree.running_counts)
         # `weight` is saved so that autograd notices if it changes before backward.
         ctx.save_for_backward(inputs, gradient.to(logits.dtype), weight)
         ctx.splits = tree.splits
@@ -104,4 +111,4 @@ class _LogLoss(torch.autograd.Function):
             for_weight = ctx.splits.weight_gradient(gradient, (inputs * scale).to(gradient.dtype))
         if ctx.needs_input_grad[2]:
             for_bias = gradient.sum(0) * scale
-        return for_inputs, for_weight, for_bias, None, None, None
+        return for_inputs, for_weight, for_bias, None, None

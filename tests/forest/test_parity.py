@@ -70,8 +70,8 @@ def test_loss_gradients_prediction_and_leaf_update(depth, inputs_per, kernel, de
             assert_close(forest.routing(features, 0), reference.routing(f), atol=1e-17)
             assert_close(forest(features), reference.prediction(f, pi).log())
 
-    counts = torch.zeros_like(forest.trees[0].leaves)
-    forest.trees[0].loss(features, labels, counts)
+    counts = forest.trees[0].running_counts = torch.zeros_like(forest.trees[0].leaves)
+    forest(features, labels)
     xi = reference.responsibilities(f, pi, y)
     assert_close(counts, torch.zeros_like(pi.T, dtype=xi.dtype).index_add(0, y, xi), atol=1e-17)
 

@@ -1,0 +1,121 @@
+"""GoogLeNet as Szegedy et al. published it, up to the outputs of inception 4a, 4d and 5b."""
+
+import torch
+from torch import Tensor, nn
+
+from dndfnet.models.backbone import Backbone
+
+_IMAGENET_MEAN = (123.675, 116.28, 103.53)
+_IMAGENET_STD = (58.395, 57.12, 57.375)
+
+# Filters of the 1×1 branch, 3×3 reduce, 3×3, 5×5 reduce, 5×5 and the pool's projection.
+_INCEPTIONS = {
+    "3a": (64, 96, 128, 16, 32, 32),
+    "3b": (128, 128, 192, 32, 96, 64),
+    "4a": (192, 96, 208, 16, 48, 64),
+    "4b": (160, 112, 224, 24, 64, 64),
+    "4c": (128, 128, 256, 24, 64, 64),
+    "4d": (112, 144, 288, 32, 64, 64),
+    "4e": (256, 160, 320, 32, 128, 128),
+    "5a": (256, 160, 320, 32, 128, 128),
+    "5b": (384, 192, 384, 48, 128, 128),
+}
+_POOL_BEFORE = ("4a", "5a")
+_TAPS = ("4a", "4d", "5b")  # the paper's DC0, DC1 and DC2
+
+
+def caffe_xavier(layer: nn.Conv2d | nn.Linear, bias: float = 0.2) -> None:
+    """Caffe's Xavier filler counts only the inputs, unlike torch's."""
+    nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
+    if layer.bias is not None:
+        nn.init.constant_(layer.bias, bias)
+
+
+def convolution(
+    inputs: int, outputs: int, size: int, batch_norm: bool, stride: int = 1
+) -> nn.Sequential:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=not batch_norm)
+    if batch_norm:
+        return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+    caffe_xavier(layer)
+    return nn.Sequential(layer, nn.ReLU(inplace=True))
+
+
+def _halving_pool() -> nn.Module:
+    return nn.MaxPool2d(3, stride=2, ceil_mode=True)
+
+
+class LocalResponseNorm(nn.Module):
+    """Size 5, α 1e-4, β 0.75, with the sum over neighbouring channels as a 1×1 convolution.
+
+    torch's own layer goes through a 3-D pool, which costs as much as the rest of the stem.
+    """
+
+    window: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        window = torch.full((channels, channels), 1e-4 / 5).triu(-2).tril(2)
+        self.register_buffer("window", window[:, :, None, None], persistent=False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        inverse_root = (1 + nn.functional.conv2d(maps * maps, self.window)).rsqrt()
+        return maps * inverse_root * inverse_root.sqrt()
+
+
+class Inception(nn.Module):
+    def __init__(self, inputs: int, filters: tuple[int, ...], batch_norm: bool) -> None:
+        super().__init__()
+        ones, reduce3, threes, reduce5, fives, projection = filters
+        self.outputs = ones + threes + fives + projection
+
+        def conv(inputs: int, outputs: int, size: int) -> nn.Module:
+            return convolution(inputs, outputs, size, batch_norm)
+
+        self.branches = nn.ModuleList(
+            [
+                conv(inputs, ones, 1),
+                nn.Sequential(conv(inputs, reduce3, 1), conv(reduce3, threes, 3)),
+                nn.Sequential(conv(inputs, reduce5, 1), conv(reduce5, fives, 5)),
+                nn.Sequential(nn.MaxPool2d(3, stride=1, padding=1), conv(inputs, projection, 1)),
+            ]
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return torch.cat([branch(maps) for branch in self.branches], dim=1)
+
+
+class GoogLeNet(Backbone):
+    """With `batch_norm`, that follows every convolution and replaces the two LRN layers."""
+
+    def __init__(self, batch_norm: bool, taps: int) -> None:
+        # As published, the input is mean-subtracted but keeps its range of 255.
+        super().__init__(_IMAGENET_MEAN, _IMAGENET_STD if batch_norm else (1.0, 1.0, 1.0))
+        response_norm = nn.Identity if batch_norm else LocalResponseNorm
+        self.stem = nn.Sequential(
+            convolution(3, 64, 7, batch_norm, stride=2),
+            _halving_pool(),
+            response_norm(64),
+            convolution(64, 64, 1, batch_norm),
+            convolution(64, 192, 3, batch_norm),
+            response_norm(192),
+            _halving_pool(),
+        )
+        self.pool = _halving_pool()
+        self.inceptions = nn.ModuleDict()
+        self.taps = _TAPS[-taps:]
+        self.channels = []
+        channels = 192
+        for name, filters in _INCEPTIONS.items():
+            self.inceptions[name] = inception = Inception(channels, filters, batch_norm)
+            channels = inception.outputs
+            if name in self.taps:
+                self.channels.append(channels)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps, tapped = self.stem(images), []
+        for name, inception in self.inceptions.items():
+            maps = inception(self.pool(maps) if name in _POOL_BEFORE else maps)
+            if name in self.taps:
+                tapped.append(maps)
+        return tapped

@@ -1,0 +1,104 @@
+"""Forest and softmax heads behind one interface, so that the control is matched by construction."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from dndfnet.config.model import ForestConfig, SoftmaxConfig
+from dndfnet.forest.forest import Forest
+from dndfnet.forest.tree import Tree, Watcher
+from dndfnet.models.googlenet import caffe_xavier
+
+
+class Head(nn.Module, ABC):
+    lr_multiplier: float
+
+    @abstractmethod
+    def members(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
+        """The class probabilities of each voter. The head predicts their mean."""
+
+    @abstractmethod
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """The mean training loss of the part that is active."""
+
+    @property
+    def trees(self) -> list[Tree]:
+        return []
+
+    @property
+    def active_trees(self) -> list[Tree]:
+        return []
+
+    def activate(self, draw: int) -> None:
+        """Choose the part that trains in this step, given a random number."""
+
+    def active_parameters(self) -> list[nn.Parameter]:
+        return list(self.parameters())
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Encloses a step's micro-batches. The gradients are complete once it ends."""
+        return nullcontext()
+
+
+class SoftmaxHead(Head):
+    def __init__(self, width: int, classes: int, config: SoftmaxConfig) -> None:
+        super().__init__()
+        self.lr_multiplier = config.lr_multiplier
+        self.label_smoothing = config.label_smoothing
+        self.linear = nn.Linear(width, classes)
+        caffe_xavier(self.linear, bias=0.0)
+
+    def members(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
+        yield self.linear(features).float().softmax(1)
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        logits = self.linear(features).float()
+        return nn.functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+
+
+class ForestHead(Head):
+    def __init__(self, width: int, classes: int, config: ForestConfig) -> None:
+        super().__init__()
+        self.lr_multiplier = config.lr_multiplier
+        self.draws_one_tree = config.trees_per_step == "one"
+        self.forest = Forest(
+            width,
+            classes,
+            config.trees,
+            config.depth,
+            min(config.split_inputs, width),
+            inputs_per=config.inputs_per,
+            initial_leaves=config.initial_leaves,
+            init_scale=config.init_scale,
+            floor=config.floor,
+            kernel=config.kernel,
+        )
+        self.drawn = 0
+
+    @property
+    def trees(self) -> list[Tree]:
+        return cast(list[Tree], list(self.forest.trees))
+
+    @property
+    def active_trees(self) -> list[Tree]:
+        return [self.trees[self.drawn]] if self.draws_one_tree else self.trees
+
+    def members(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
+        return (tree(features, watcher) for tree in self.trees)
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        return torch.stack([tree.loss(features, labels) for tree in self.active_trees]).mean()
+
+    def activate(self, draw: int) -> None:
+        self.drawn = draw % len(self.trees)
+
+    def active_parameters(self) -> list[nn.Parameter]:
+        return [parameter for tree in self.active_trees for parameter in tree.parameters()]
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        # Dense matrices for all trees at once would not fit, so only a drawn tree's is held.
+        return self.trees[self.drawn].splits.held() if self.draws_one_tree else nullcontext()

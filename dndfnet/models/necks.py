@@ -1,0 +1,35 @@
+"""From a head's feature maps to its feature vector. The ★ links join maps here."""
+
+import torch
+from torch import Tensor, nn
+
+from dndfnet.models.googlenet import caffe_xavier, convolution
+
+
+def _pool_to_4x4(maps: Tensor) -> Tensor:
+    if maps.shape[2:] == (14, 14):  # 224-pixel input, where the published window fits
+        return nn.functional.avg_pool2d(maps, 5, stride=3)
+    return nn.functional.adaptive_avg_pool2d(maps, 4)
+
+
+class Neck(nn.Module):
+    """Pools each map, joins them by channel, and applies GoogLeNet's side layers if asked to."""
+
+    def __init__(self, channels: int, side_layers: bool, batch_norm: bool, normalize: bool) -> None:
+        super().__init__()
+        self.width = 1024 if side_layers else channels
+        self.side_layers = None
+        if side_layers:
+            fully_connected = nn.Linear(128 * 4 * 4, self.width)
+            caffe_xavier(fully_connected)
+            self.side_layers = nn.Sequential(
+                convolution(channels, 128, 1, batch_norm), nn.Flatten(), fully_connected, nn.ReLU()
+            )
+        self.normalize = nn.BatchNorm1d(self.width, affine=False) if normalize else nn.Identity()
+
+    def forward(self, tapped: list[Tensor]) -> Tensor:
+        if self.side_layers is None:
+            features = torch.cat([maps.mean((2, 3)) for maps in tapped], dim=1)
+        else:
+            features = self.side_layers(torch.cat([_pool_to_4x4(maps) for maps in tapped], dim=1))
+        return self.normalize(features)

@@ -1,0 +1,109 @@
+"""A backbone with a neck and a head at each tap."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dndfnet.config.run import Config
+from dndfnet.models.backbone import Backbone
+from dndfnet.models.classifier import Classifier
+from dndfnet.models.googlenet import GoogLeNet
+from dndfnet.models.heads import ForestHead, Head, SoftmaxHead
+from dndfnet.models.necks import Neck
+
+
+class Network(Classifier):
+    """Dropout is not here: it belongs to the training step."""
+
+    def __init__(
+        self, config: Config, classes: int, *, pretrained: bool = False, head_device: str = "cpu"
+    ) -> None:
+        """The planner passes `head_device="meta"` to see the heads' shapes at no cost."""
+        super().__init__()
+        settings, taps = config.network, config.backbone.taps
+        self.frozen = config.backbone.frozen
+        self.star_links = settings.star_links
+        self.dropout = settings.dropout[-taps:]
+        self.loss_weights = settings.loss_weights[-taps:]
+        self.votes = [1 / taps] * taps if settings.predict == "mean" else [0.0] * (taps - 1) + [1.0]
+
+        # Built before the heads, so that a forest and its control start from the same backbone.
+        self.backbone = _backbone(config, pretrained).requires_grad_(not self.frozen)
+        necks = [
+            Neck(
+                sum(self.backbone.channels[self._taps_of(head)]),
+                side_layers=settings.side_layers and head < taps - 1,
+                batch_norm=config.backbone.batch_norm,
+                normalize=settings.normalize_features,
+            )
+            for head in range(taps)
+        ]
+        self.necks = nn.ModuleList(necks)
+        self.widths = [neck.width for neck in necks]
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with torch.device(head_device):
+            self.classifiers = nn.ModuleList(_head(config, width, classes) for width in self.widths)
+
+    def shared_parameters(self) -> list[nn.Parameter]:
+        """The trainable parameters below the heads."""
+        parameters = [*self.backbone.parameters(), *self.necks.parameters()]
+        return [parameter for parameter in parameters if parameter.requires_grad]
+
+    def active_parameters(self) -> list[nn.Parameter]:
+        of_heads = [parameter for head in self.heads for parameter in head.active_parameters()]
+        return self.shared_parameters() + of_heads
+
+    def training_norms(self) -> list[_BatchNorm]:
+        """The batch-norm layers that a forward pass would update."""
+        norms = [module for module in self.modules() if isinstance(module, _BatchNorm)]
+        return [norm for norm in norms if norm.training and norm.track_running_stats]
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        # One image has no batch statistics, so it is normalised by the running ones.
+        with _switched_off("training", self.training_norms() if len(images) == 1 else []):
+            tapped = self.backbone(self.backbone.standardize(images))
+            return [neck(tapped[self._taps_of(head)]) for head, neck in enumerate(self.necks)]
+
+    @torch.no_grad()
+    def features_for_leaves(self, images: Tensor) -> list[Tensor]:
+        """The features that a training pass would see, leaving batch norm's statistics alone."""
+        with _switched_off("track_running_stats", self.training_norms() if len(images) > 1 else []):
+            return self.features(images)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.backbone.train(mode and not self.frozen)
+        return self
+
+    def _taps_of(self, head: int) -> slice:
+        return slice(0 if self.star_links else head, head + 1)
+
+
+@contextmanager
+def _switched_off(flag: str, norms: list[_BatchNorm]) -> Iterator[None]:
+    for norm in norms:
+        setattr(norm, flag, False)
+    try:
+        yield
+    finally:
+        for norm in norms:
+            setattr(norm, flag, True)
+
+
+def _backbone(config: Config, pretrained: bool) -> Backbone:
+    settings = config.backbone
+    if settings.name == "googlenet":
+        return GoogLeNet(settings.batch_norm, settings.taps)
+    from dndfnet.models.timm_backbone import TimmBackbone  # timm takes seconds to import
+
+    return TimmBackbone(settings.name, pretrained, settings.taps, config.data.image_size)
+
+
+def _head(config: Config, width: int, classes: int) -> Head:
+    if config.head == "forest":
+        return ForestHead(width, classes, config.forest)
+    return SoftmaxHead(width, classes, config.softmax)
