@@ -1,0 +1,83 @@
+"""A run's directory: what lies where, and who may write there."""
+
+import errno
+import fcntl
+import json
+import logging
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dndfnet.config.run import Config
+from dndfnet.errors import UserError
+from dndfnet.files import write_json, write_text
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # of config.yaml, provenance.json and the rows of metrics.jsonl
+
+
+class RunDir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config_file = self.path / "config.yaml"
+        self.provenance_file = self.path / "provenance.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.eval = self.path / "eval"
+
+    def read_config(self) -> Config:
+        try:
+            stored = dict(yaml.safe_load(self.config_file.read_bytes()))
+            if stored.pop("format_version") > FORMAT_VERSION:
+                raise UserError(f"{self.path} was written by a newer dndfnet. Upgrade dndfnet.")
+            return Config.model_validate(stored)
+        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{self.config_file} is not the config of a dndfnet run. "
+                "Choose another run_dir, or move that file away."
+            ) from error
+
+    def read_provenance(self) -> dict[str, Any]:
+        if not self.provenance_file.exists():
+            return {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "starts": []}
+        try:
+            return json.loads(self.provenance_file.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{self.provenance_file} is damaged. Restore or remove it.") from error
+
+    def record_start(self, config: Config, start: Mapping[str, Any]) -> None:
+        provenance = self.read_provenance()
+        provenance["starts"].append(start)
+        write_json(self.provenance_file, provenance)
+        stored = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
+        write_text(self.config_file, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """A POSIX lock: it works over NFS, ends with this process, and workers do not inherit it."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("ab")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to run_dir={self.path}: {error.strerror}. Choose another."
+            ) from error
+        with lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise UserError(
+                        f"Another job is training in {self.path}. "
+                        "Wait for it to end, or choose another run_dir."
+                    ) from error
+                log.warning(
+                    f"The file system of {self.path} has no locks ({error.strerror}), so nothing "
+                    "keeps a second job out of this run."
+                )
+            yield

@@ -1,0 +1,108 @@
+"""Copies a run directory to wandb, from a process of its own.
+
+The files are the record and wandb only follows them, so nothing that wandb does, or fails to
+do, can hold training up.
+"""
+
+import logging
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dndfnet.config.run import Config
+from dndfnet.runtime.metrics_log import whole_rows
+from dndfnet.runtime.run_dir import RunDir
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_CONNECT = 15
+_SECONDS_TO_FINISH = 60
+
+
+@contextmanager
+def mirrored_to_wandb(run: RunDir, mode: str) -> Iterator[None]:
+    if mode == "disabled":
+        yield
+        return
+    log_file = run.path / "wandb.log"
+    with log_file.open("ab") as output:
+        mirror = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(run.path), mode],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            # It must outlive a stop signal to the whole job, to send the last steps.
+            preexec_fn=lambda: signal.pthread_sigmask(
+                signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+            ),
+        )
+    try:
+        yield
+    finally:
+        try:
+            mirror.communicate(b"finish\n", timeout=_SECONDS_TO_FINISH)
+        except subprocess.TimeoutExpired:
+            mirror.kill()
+        if mirror.wait():
+            log.warning(f"wandb did not get the whole run; {log_file} says why. The run is intact.")
+
+
+def _start(run: RunDir, config: Config, mode: Any) -> Any:
+    import wandb
+
+    return wandb.init(
+        mode=mode,
+        id=run.read_provenance()["id"],
+        resume="allow" if mode == "online" else None,
+        name=run.path.name,
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+        config=config.model_dump(mode="json"),
+        dir=run.path,
+        settings=wandb.Settings(
+            init_timeout=_SECONDS_TO_CONNECT, console="off", disable_git=True, x_disable_meta=True
+        ),
+    )
+
+
+def _mirror(run: RunDir, mode: str) -> None:
+    """Follow metrics.jsonl until standard input says to finish, or closes with the trainer."""
+    import wandb
+
+    config = run.read_config()
+    earlier_offline_copies = list(run.path.glob("wandb/offline-run-*"))
+    try:
+        remote = _start(run, config, mode)
+    except Exception as error:  # no login, no network, or a refusal by the server
+        print(f"Logging offline instead: {error}", flush=True)
+        wandb.teardown()
+        remote = _start(run, config, "offline")
+
+    # Offline runs cannot resume, so each start writes the whole history anew.
+    next_step = remote.step
+    with run.metrics_file.open("rb") as metrics:
+        finishing = False
+        while not finishing:
+            finishing = bool(select.select([sys.stdin], [], [], 1)[0])
+            for row in whole_rows(metrics):
+                wanted = row["step"] % config.wandb.every_steps == 0 or "held_out_loss" in row
+                if wanted and row["step"] >= next_step:
+                    row.pop("split_histogram", None)
+                    remote.log(row, step=row["step"], commit=True)
+    folder = Path(remote.dir).parent
+    remote.finish()
+    for copy in earlier_offline_copies:
+        if not copy.samefile(folder):
+            shutil.rmtree(copy)
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    _mirror(RunDir(sys.argv[1]), sys.argv[2])
