@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dndfnet.evaluation.exported import load
     from dndfnet.forest.forest import Forest
 
-__all__ = ["Forest"]
+__all__ = ["Forest", "load"]
 
 # Loaded on first use, so that the commands can refuse bad input before torch is imported.
-_HOMES = {"Forest": "dndfnet.forest.forest"}
+_HOMES = {"Forest": "dndfnet.forest.forest", "load": "dndfnet.evaluation.exported"}
 
 
 def __getattr__(name: str) -> Any:

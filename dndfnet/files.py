@@ -11,18 +11,23 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Open a temporary file that takes the place of `path` only once it is whole and on disk."""
+def replacing_path(path: Path) -> Iterator[Path]:
+    """A temporary name whose file takes the place of `path` only once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
+        yield partial
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    with replacing_path(path) as partial, partial.open("wb") as file:
+        yield file
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from dndfnet.data.crops import View
-from dndfnet.data.storage import Location, decode, read_bytes
+from dndfnet.data.storage import Location, as_rgb, decode, read_bytes
 
 Failures = dict[int, str]  # position in a job → why that image is unreadable
 
@@ -50,6 +50,13 @@ def render_one(
     except Exception as error:  # damaged files make Pillow raise errors of many kinds
         return getattr(error, "strerror", None) or str(error) or type(error).__name__
     return None
+
+
+def render_picture(image: Image.Image, view: View) -> np.ndarray:
+    """An open image under a view that leaves nothing to chance."""
+    out = np.empty(view.shape, np.uint8)
+    _crop(as_rgb(image), view, b"", out)
+    return out
 
 
 OTHER_SIZE = "its size differs from that of the other images"

@@ -46,7 +46,10 @@ def read_header(encoded: bytes) -> Image.Image:
 
 def decode(encoded: bytes) -> Image.Image:
     """EXIF rotation is ignored, as it is by torchvision and timm."""
-    image = read_header(encoded)
+    return as_rgb(read_header(encoded))
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "I;16":  # converting would clip, not scale
         image = image.point(lambda level: level / 257)
     image.load()

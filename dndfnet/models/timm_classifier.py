@@ -1,4 +1,4 @@
-"""A pretrained timm classifier as it is, to check the data and the scoring against a known error."""
+"""A pretrained timm classifier as it is, to check data and scoring against a known error."""
 
 from typing import Any
 

@@ -1,0 +1,54 @@
+"""Something to score: a checkpoint, or a pretrained classifier, with the settings to do it by."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dndfnet.config.run import Config
+from dndfnet.evaluation.saved_run import SavedRun
+from dndfnet.models.classifier import Classifier
+from dndfnet.runtime.run_dir import RunDir
+
+
+@dataclass(frozen=True)
+class Training:
+    """How far a checkpoint's run had come, and with what."""
+
+    config: Config
+    checkpoint: str
+    step: int
+    total_steps: int
+    steps_per_epoch: int
+    images: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Candidate:
+    directory: RunDir
+    config: Config  # with evaluation's replacements
+    classes: tuple[str, ...]
+    digest: str  # of the weights
+    build: Callable[[torch.device], Classifier]
+    training: Training | None  # None for a timm classifier
+
+    @classmethod
+    def of(cls, saved: SavedRun, config: Config) -> "Candidate":
+        header: dict[str, Any] = saved.checkpoint.header
+        training = Training(
+            saved.config,
+            str(saved.checkpoint.path),
+            header["step"],
+            header["total_steps"],
+            header["steps_per_epoch"],
+            header["training_images"],
+            header["seconds"],
+        )
+        digest = saved.checkpoint.digest
+        return cls(saved.directory, config, saved.classes, digest, saved.network, training)
+
+    @property
+    def name(self) -> str:
+        return self.directory.path.resolve().name

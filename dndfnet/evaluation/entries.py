@@ -1,0 +1,178 @@
+"""Scoring one network or an ensemble, or finding that it has been done."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from dndfnet.config.evaluation import EvalConfig
+from dndfnet.data.sets import ImageSet, held_out_split, open_images
+from dndfnet.errors import UserError
+from dndfnet.evaluation.candidates import Candidate
+from dndfnet.evaluation.ensemble import Ensemble
+from dndfnet.evaluation.examples import examples
+from dndfnet.evaluation.results import Pass, Result
+from dndfnet.evaluation.scoring import score, warn_about_unreadable
+from dndfnet.evaluation.tally import tally
+from dndfnet.runtime.device import prepare
+from dndfnet.runtime.provenance import circumstances
+from dndfnet.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One side of a report. With several members, `result` is their ensemble's."""
+
+    members: list[Candidate]
+    member_results: list[Result]
+    result: Result
+
+    @property
+    def first(self) -> Candidate:
+        return self.members[0]
+
+    @property
+    def name(self) -> str:
+        others = len(self.members) - 1
+        return f"{self.first.name} and {others} more" if others else self.first.name
+
+
+@dataclass(frozen=True)
+class _Task:
+    candidate: Candidate
+    split: Literal["val", "holdout"]
+    path: Path  # of the stored result
+    images: ImageSet | UserError  # the error, if the data is gone but a result is stored
+    stored: Result | None
+    fingerprint: str
+
+
+def score_entries(
+    sides: Sequence[Sequence[Candidate]], settings: EvalConfig, ranks: Ranks
+) -> list[Entry]:
+    """All sides must be on the same images, which is checked before any is scored."""
+    tasks = [[_task(candidate, settings, ranks) for candidate in side] for side in sides]
+    first = tasks[0][0]
+    for task in (task for side in tasks for task in side):
+        same_classes = task.candidate.classes == first.candidate.classes
+        if task.fingerprint != first.fingerprint or not same_classes:
+            raise UserError(
+                f"{first.candidate.directory.path} and {task.candidate.directory.path} "
+                + (
+                    "would be scored on different images, so they cannot be paired. "
+                    "Give data.root=DIR and split=val to score both on one set."
+                    if same_classes
+                    else "have different classes, so they cannot be paired."
+                )
+            )
+    return [_entry(side, settings, ranks) for side in tasks]
+
+
+def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
+    config = candidate.config
+    split = settings.split or held_out_split(config.data)
+    data = {key: value for key, value in config.substance().items() if key.startswith("data.")}
+    places = config.data.root, config.data.val_root
+    key = _key(candidate.digest, config.precision, data, places)
+    step = f"step-{candidate.training.step:08d}" if candidate.training else "pretrained"
+    path = candidate.directory.eval / "results" / f"{step}_{split}_{settings.crops}crop_{key}.npz"
+    stored = None if settings.rescore else ranks.on_first(lambda: Result.read(path))
+    try:
+        images = open_images(config.data, split, candidate.classes)
+    except UserError as error:
+        if stored is None:
+            raise
+        return _Task(candidate, split, path, error, stored, stored.about.fingerprint)
+    if stored and stored.about.fingerprint != images.fingerprint:
+        stored = None
+    return _Task(candidate, split, path, images, stored, images.fingerprint)
+
+
+def _entry(tasks: list[_Task], settings: EvalConfig, ranks: Ranks) -> Entry:
+    members = [task.candidate for task in tasks]
+    if len(tasks) == 1:
+        result = _reused(tasks[0]) or _score(tasks[0], settings, ranks, None)
+        return Entry(members, [result], result)
+
+    config = members[0].config
+    for key in ("backbone.taps", "network.predict"):
+        if len({str(member.config.substance()[key]) for member in members}) > 1:
+            raise UserError(f"The runs of an ensemble must agree in {key}. Leave the others out.")
+    path = tasks[0].path.with_name(f"ensemble_{_key([task.path.name for task in tasks])}.npz")
+    stored = ranks.on_first(lambda: Result.read(path))
+    if stored and stored.about.fingerprint == tasks[0].fingerprint and all(t.stored for t in tasks):
+        return Entry(members, list(filter(None, map(_reused, tasks))), stored)
+
+    ensemble, results = Ensemble(), []
+    for task in tasks:
+        # The same micro-batches give the same blocks.
+        own = task.candidate.config.model_copy(update={"train": config.train})
+        task = replace(task, candidate=replace(task.candidate, config=own))
+        results.append(_score(task, settings, ranks, ensemble))
+    first = results[0]
+    together = tally(
+        ensemble.mean_blocks(),
+        first.labels,
+        classes=len(first.about.classes),
+        heads=len(first.tally.heads),
+        sizes=[],
+        predict=config.network.predict,
+        ranks=ranks,
+    )
+    result = replace(first, tally=together)
+    _store(result, path, ranks)
+    return Entry(members, results, result)
+
+
+def _reused(task: _Task) -> Result | None:
+    if task.stored:
+        log.info(f"Reusing the stored results of {task.candidate.name}; rescore=true would not.")
+        warn_about_unreadable(task.stored.tally)
+    return task.stored
+
+
+def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble | None) -> Result:
+    candidate, images, config = task.candidate, task.images, task.candidate.config
+    if isinstance(images, UserError):
+        raise images
+    log.info(f"Scoring {candidate.name} on {len(images):,} images.")
+    prepare(ranks.device, config.precision)
+    network = candidate.build(ranks.device)
+    tap = ensemble.add if ensemble else iter
+    outcome, use = score(network, config, images, ranks, settings.crops, tap)
+    about = Pass(
+        split=task.split,
+        crops=settings.crops,
+        fingerprint=images.fingerprint,
+        classes=list(images.classes),
+        leaves_in_use={
+            name: [use.leaves_in_use(tree) for tree in head.trees]
+            for name, head in zip(outcome.heads, network.heads, strict=True)
+            if head.trees
+        },
+        examples=examples(network, config, images, ranks.device) if ranks.is_first else [],
+        circumstances=circumstances(ranks),
+    )
+    names = np.array([images.name(index) for index in range(len(images))])
+    result = Result(about, names, images.labels, outcome)
+    _store(result, task.path, ranks)
+    return result
+
+
+def _store(result: Result, path: Path, ranks: Ranks) -> None:
+    if ranks.is_first:
+        try:
+            result.save(path)
+        except OSError as error:  # someone else's run, perhaps
+            log.warning(f"Cannot keep the results in {path.parent}: {error.strerror}.")
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]

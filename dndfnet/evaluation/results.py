@@ -1,0 +1,101 @@
+"""Each image's result of one pass, kept so that comparing or redrawing needs no second one."""
+
+import json
+import logging
+import zipfile
+import zlib
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dndfnet.data.loading import Unreadable
+from dndfnet.errors import UserError
+from dndfnet.evaluation.metrics import Outcomes
+from dndfnet.evaluation.tally import MEAN, Tally
+from dndfnet.files import replacing
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What was scored and how, with what was seen besides each image's result."""
+
+    split: str
+    crops: int
+    fingerprint: str  # of the images
+    classes: list[str]
+    leaves_in_use: dict[str, list[int]]  # of each head's trees
+    examples: list[dict[str, Any]]
+    circumstances: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    about: Pass
+    names: np.ndarray
+    labels: np.ndarray
+    tally: Tally
+
+    def save(self, path: Path) -> None:
+        tally = self.tally
+        header = {
+            "format_version": FORMAT_VERSION,
+            "pass": asdict(self.about),
+            "heads": list(tally.heads),
+            "forest_sizes": list(tally.by_forest_size),
+            "predicts_with": tally.predicts_with,
+            "unreadable": tally.unreadable,
+        }
+        sized = {f"trees{size}": outcomes for size, outcomes in tally.by_forest_size.items()}
+        arrays: dict[str, Any] = {
+            f"{name}/{column}": values
+            for name, outcomes in (tally.predictors | sized).items()
+            for column, values in asdict(outcomes).items()
+        }
+        with replacing(path) as file:
+            np.savez_compressed(
+                file,
+                header=np.frombuffer(json.dumps(header).encode(), np.uint8),
+                names=self.names,
+                labels=self.labels,
+                top_classes=tally.top_classes,
+                top_probabilities=tally.top_probabilities,
+                **arrays,
+            )
+
+    @classmethod
+    def read(cls, path: Path) -> "Result | None":
+        """None if it is missing or damaged, since it can be made again."""
+        if not path.exists():
+            return None
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                return cls._from_archive(archive, path)
+        except (zipfile.BadZipFile, EOFError, KeyError, ValueError, zlib.error) as error:
+            log.warning(f"{path} is damaged ({error}), so the images are scored again.")
+            return None
+
+    @classmethod
+    def _from_archive(cls, archive: Any, path: Path) -> "Result":
+        header = json.loads(archive["header"].tobytes())
+        if header["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer dndfnet. Upgrade dndfnet.")
+
+        def outcomes(name: str) -> Outcomes:
+            return Outcomes(*(archive[f"{name}/{column.name}"] for column in fields(Outcomes)))
+
+        tally = Tally(
+            heads={name: outcomes(name) for name in header["heads"]},
+            mean=outcomes(MEAN),
+            by_forest_size={size: outcomes(f"trees{size}") for size in header["forest_sizes"]},
+            predicts_with=header["predicts_with"],
+            top_classes=archive["top_classes"],
+            top_probabilities=archive["top_probabilities"],
+            unreadable=[Unreadable(*image) for image in header["unreadable"]],
+        )
+        return cls(Pass(**header["pass"]), archive["names"], archive["labels"], tally)

@@ -1,0 +1,68 @@
+"""A trained network, as one checkpoint holds it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from dndfnet.config.run import Config
+from dndfnet.errors import UserError
+from dndfnet.models.network import Network
+from dndfnet.runtime.checkpoints import (
+    Checkpoint,
+    checkpoint_path,
+    list_checkpoints,
+    newest_sound_checkpoint,
+)
+from dndfnet.runtime.run_dir import RunDir
+
+
+def stored_tensors(module: nn.Module, within: str = "") -> dict[str, Tensor]:
+    """The tensors of the network, or of its part `within`, under their names in a checkpoint."""
+    return module.state_dict(prefix=f"network/{within}")
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    directory: RunDir
+    checkpoint: Checkpoint
+
+    @classmethod
+    def open(cls, path: str | Path, step: int | None = None) -> "SavedRun":
+        """`path` is a checkpoint, or a run directory: at `step`, or else at its newest."""
+        path = Path(path)
+        if path.is_file():
+            inside_a_run = path.parent.name == "checkpoints"
+            return cls(RunDir(path.parents[inside_a_run]), Checkpoint.open(path))
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Give the run_dir that training printed.")
+        run = RunDir(path)
+        if step is None:
+            if checkpoint := newest_sound_checkpoint(run.checkpoints):
+                return cls(run, checkpoint)
+            raise UserError(f"{path} has no checkpoint. Give a run that has saved one.")
+        if not (chosen := checkpoint_path(run.checkpoints, step)).exists():
+            kept = ", ".join(file.name for file in list_checkpoints(run.checkpoints)) or "none"
+            raise UserError(f"{path} has no checkpoint of step {step}. It has {kept}.")
+        return cls(run, Checkpoint.open(chosen))
+
+    @cached_property
+    def config(self) -> Config:
+        try:
+            return Config.model_validate(self.checkpoint.header["config"])
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{self.checkpoint.path} has settings that this dndfnet does not know. "
+                "Upgrade dndfnet."
+            ) from error
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.checkpoint.header["classes"])
+
+    def network(self, device: torch.device, config: Config | None = None) -> Network:
+        network = Network(config or self.config, len(self.classes))
+        self.checkpoint.load_into(stored_tensors(network))
+        return network.to(device).eval()

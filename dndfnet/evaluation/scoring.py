@@ -1,0 +1,45 @@
+"""One network on one set of images. Training and eval.py both score through here."""
+
+import logging
+from collections.abc import Callable, Iterator
+
+from dndfnet.config.run import Config
+from dndfnet.data.sets import ImageSet
+from dndfnet.evaluation.predictions import Block, forest_sizes, predict
+from dndfnet.evaluation.tally import Tally, tally
+from dndfnet.evaluation.tree_use import TreeUse
+from dndfnet.models.classifier import Classifier
+from dndfnet.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+def score(
+    network: Classifier,
+    config: Config,
+    images: ImageSet,
+    ranks: Ranks,
+    crops: int = 1,
+    tap: Callable[[Iterator[Block]], Iterator[Block]] = iter,
+) -> tuple[Tally, TreeUse]:
+    """The blocks of probabilities pass through `tap`, where an ensemble can keep them."""
+    use = TreeUse(network.trees, ranks.device)
+    result = tally(
+        tap(predict(network.eval(), config, images, ranks, crops=crops, watcher=use)),
+        images.labels,
+        classes=len(images.classes),
+        heads=len(network.heads),
+        sizes=forest_sizes(config),
+        predict=config.network.predict,
+        ranks=ranks,
+    )
+    use.sum_over(ranks)
+    warn_about_unreadable(result)
+    return result, use
+
+
+def warn_about_unreadable(result: Tally) -> None:
+    for image in result.unreadable[:20]:
+        log.warning(f"{image.name} is unreadable ({image.reason}) and counts as an error.")
+    if more := result.unreadable[20:]:
+        log.warning(f"So do {len(more)} more; `dndfnet-data check` lists them.")
