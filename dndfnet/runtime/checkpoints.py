@@ -99,7 +99,7 @@ def newest_sound_checkpoint(folder: Path) -> Checkpoint | None:
         return checkpoint
     if damage:
         raise UserError(
-            f"{' '.join(damage)} There is no earlier one. Restore a copy, or train in a new run_dir."
+            f"{' '.join(damage)} There is no earlier one. Restore a copy, or use a new run_dir."
         )
     return None
 

@@ -59,7 +59,7 @@ class RunDir:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A POSIX lock: it works over NFS, ends with this process, and workers do not inherit it."""
+        """A POSIX lock: it works over NFS, ends with this process, and is not inherited."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("ab")

@@ -4,6 +4,7 @@ The files are the record and wandb only follows them, so nothing that wandb does
 do, can hold training up.
 """
 
+import json
 import logging
 import os
 import select
@@ -15,6 +16,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from dndfnet.config.run import Config
 from dndfnet.runtime.metrics_log import whole_rows
@@ -96,6 +99,8 @@ def _mirror(run: RunDir, mode: str) -> None:
                 if wanted and row["step"] >= next_step:
                     row.pop("split_histogram", None)
                     remote.log(row, step=row["step"], commit=True)
+    if (run.eval / "report.json").exists():
+        _send_report(run, remote)
     folder = Path(remote.dir).parent
     remote.finish()
     for copy in earlier_offline_copies:
@@ -103,6 +108,24 @@ def _mirror(run: RunDir, mode: str) -> None:
             shutil.rmtree(copy)
 
 
+def _send_report(run: RunDir, remote: Any) -> None:
+    import wandb
+
+    report = json.loads((run.eval / "report.json").read_bytes())
+    keys = ("verdict", "images", "crops", "split", "top1_error", "top5_error")
+    summary = {key: report[key] for key in keys} | {"step": report["runs"][0]["training"]["step"]}
+    for name, records in json.loads((run.eval / "tables.json").read_bytes())["tables"].items():
+        rows = [list(record.values()) for record in records]
+        summary[f"tables/{name}"] = wandb.Table(list(records[0]), rows)
+    for figure in sorted(run.eval.glob("figures/*.png")):
+        summary[f"figures/{figure.stem}"] = wandb.Image(str(figure))
+    # In the summary, not the history, where it would use up a step that training may yet take.
+    remote.summary.update({f"eval/{key}": value for key, value in summary.items()})
+
+
 if __name__ == "__main__":
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    _mirror(RunDir(sys.argv[1]), sys.argv[2])
+    directory = RunDir(sys.argv[1])
+    # One at a time: eval.py may be run while training goes on.
+    with FileLock(directory.path / ".wandb.lock", timeout=_SECONDS_TO_CONNECT):
+        _mirror(directory, sys.argv[2])

@@ -1,0 +1,139 @@
+"""When the leaves are updated, and from which samples."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dndfnet.config.run import Config
+from dndfnet.data.loading import Batch
+from dndfnet.forest.fitting import fit_tree, refresh_tree
+from dndfnet.forest.sharding import shard_by_class
+from dndfnet.forest.tree import Tree
+from dndfnet.models.network import Network
+from dndfnet.runtime.device import autocast
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.runtime.stopwatch import Stopwatch
+
+Pass = AbstractContextManager[Iterable[Batch]]
+
+
+class LeafSchedule:
+    """The moments at which a schedule may act. Softmax heads get this one, which never does."""
+
+    def __init__(self, network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> None:
+        self.network, self.config, self.ranks, self.clock = network, config, ranks, clock
+
+    def before_epoch(self, training_set: Callable[[], Pass]) -> None:
+        pass
+
+    def before_step(self, batches: Iterable[Batch], labels: np.ndarray) -> Iterable[Batch]:
+        """Given this rank's micro-batches and all ranks' labels, hand the micro-batches back."""
+        return batches
+
+    def after_step(self, labels: np.ndarray) -> None:
+        pass
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold besides the leaves."""
+        return {}
+
+    def _fit(self, batches: Iterable[Batch], trees_of_each_head: list[list[Tree]]) -> None:
+        """Eq. 12 from uniform leaves, on the features of all ranks, without dropout."""
+        settings, device, group = self.config.forest, self.ranks.device, self.ranks.group
+        cache_bytes = int(settings.routing_cache_gib * 2**30)
+        features = [[torch.empty(0, width, device=device)] for width in self.network.widths]
+        label_parts = [torch.empty(0, dtype=torch.int64)]
+        with autocast(device, self.config.precision):
+            for batch in batches:
+                if len(batch.labels):
+                    label_parts.append(batch.labels)
+                    with self.clock("backbone"):
+                        of_heads = self.network.features_for_leaves(batch.images.to(device))
+                    for parts, part in zip(features, of_heads, strict=True):
+                        parts.append(part.float())
+            labels = torch.cat(label_parts).to(device)
+            for trees in trees_of_each_head:
+                classes = len(trees[0].leaves)
+                with self.clock("communication"):
+                    shard = shard_by_class(torch.cat(features.pop(0)), labels, classes, group)
+                for tree in trees:
+                    with self.clock("heads"):
+                        fit_tree(tree, shard, settings.leaf_iterations, True, cache_bytes)
+
+
+class EveryEpoch(LeafSchedule):
+    """Algorithm 1: before each epoch, fit every tree to the whole training set."""
+
+    def before_epoch(self, training_set: Callable[[], Pass]) -> None:
+        with training_set() as batches:
+            self._fit(batches, [head.trees for head in self.network.heads])
+
+
+class EveryBatch(LeafSchedule):
+    """The paper's ImageNet run: before each step, fit the active trees to that step's batch."""
+
+    def before_step(self, batches: Iterable[Batch], labels: np.ndarray) -> Iterable[Batch]:
+        batches = list(batches)  # decoded once, for both passes
+        self._fit(batches, [head.active_trees for head in self.network.heads])
+        return batches
+
+
+class Online(LeafSchedule):
+    """Each loss adds its ξ to running class counts, from which the leaves are set now and then."""
+
+    def __init__(self, network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> None:
+        super().__init__(network, config, ranks, clock)
+        refresh = config.forest.online_refresh
+        # Uniform leaves give no gradient, so they are refreshed after their first step.
+        head_start = refresh if config.forest.initial_leaves == "uniform" else 0
+        self.seen = {tree: torch.tensor(head_start) for tree in network.trees}
+        self.counts = {}
+        for tree in network.trees:
+            # The initial leaves weigh as much as one refresh's samples.
+            self.counts[tree] = tree.leaves * (refresh / tree.leaves.shape[1])
+            tree.running_counts = self.counts[tree]
+
+    def before_step(self, batches: Iterable[Batch], labels: np.ndarray) -> Iterable[Batch]:
+        # Only the first rank keeps the history in the rows that are about to be summed.
+        if not self.ranks.is_first:
+            rows = self._rows(labels)
+            for tree in self._active_trees():
+                self.counts[tree][rows] = 0
+        return batches
+
+    def after_step(self, labels: np.ndarray) -> None:
+        settings, rows = self.config.forest, self._rows(labels)
+        for tree in self._active_trees():
+            counts = self.counts[tree]
+            if self.ranks.size > 1:
+                with self.clock("communication"):
+                    touched = counts[rows]
+                    self.ranks.sum_([touched])
+                    counts[rows] = touched
+            self.seen[tree] += len(labels)
+            if self.seen[tree] >= settings.online_refresh:
+                with self.clock("heads"):
+                    refresh_tree(tree, counts, settings.online_decay)
+                self.seen[tree].zero_()
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"online/{kind}.{number}": by_tree[tree]
+            for number, tree in enumerate(self.network.trees)
+            for kind, by_tree in (("counts", self.counts), ("seen", self.seen))
+        }
+
+    def _rows(self, labels: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.unique(labels)).to(self.ranks.device)
+
+    def _active_trees(self) -> list[Tree]:
+        return [tree for head in self.network.heads for tree in head.active_trees]
+
+
+def leaf_schedule(network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> LeafSchedule:
+    kinds = {"epoch": EveryEpoch, "batch": EveryBatch, "online": Online}
+    kind = kinds[config.forest.leaf_schedule] if network.trees else LeafSchedule
+    return kind(network, config, ranks, clock)

@@ -1,0 +1,55 @@
+"""The scores that are taken as training goes. They are what the paper's figures 3 to 5 need."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from dndfnet.config.run import Config
+from dndfnet.data.sets import ImageSet
+from dndfnet.evaluation.scoring import score
+from dndfnet.evaluation.tally import head_names
+from dndfnet.forest.leaves import mean_entropy_bits
+from dndfnet.models.network import Network
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.randomness import Purpose, generator
+
+
+def held_out_scores(
+    network: Network, config: Config, training: ImageSet, held_out: ImageSet, ranks: Ranks
+) -> dict[str, Any]:
+    result, use = score(network, config, held_out, ranks)
+    scores: dict[str, Any] = {"held_out_loss": result.prediction.log_loss()}
+    for k in (1, 5):
+        scores[f"held_out_top{k}_error"] = result.prediction.error(k)
+        for name, outcomes in result.predictors.items():
+            scores[f"held_out_top{k}_error/{name}"] = outcomes.error(k)
+
+    if count := min(config.train.eval_train_images, len(training)):
+        chosen = generator(0, Purpose.TRAINING_SAMPLE).choice(len(training), count, replace=False)
+        # Cropped as the held-out images are, so that the two errors can be compared.
+        on_training, _ = score(network, config, training.select(np.sort(chosen)), ranks)
+        scores |= {f"train_top{k}_error": on_training.prediction.error(k) for k in (1, 5)}
+
+    if network.trees:
+        scores["split_histogram"] = [round(share, 6) for share in use.split_histogram()]
+        for name, head in zip(head_names(len(network.heads)), network.heads, strict=True):
+            entropies = torch.stack([mean_entropy_bits(tree.leaves) for tree in head.trees])
+            scores[f"leaf_entropy/{name}"] = entropies.mean().item()
+    return scores
+
+
+def summary(row: dict[str, Any]) -> str:
+    """A row with held-out scores, on one line."""
+
+    def values(prefix: str) -> list[float]:
+        return [value for key, value in row.items() if key.startswith(f"{prefix}/head")]
+
+    def errors(k: int) -> str:
+        key = f"held_out_top{k}_error"
+        of_heads = " ".join(f"{error:4.1f}" for error in values(key))
+        return f"top-{k} {row[f'{key}/mean']:5.2f}% [{of_heads}]"
+
+    line = f"epoch {row['epoch']:<4.4g} loss {row['loss']:.3f}  held-out {errors(1)}  {errors(5)}"
+    entropies = values("leaf_entropy")
+    return f"{line}  leaves {np.mean(entropies):.2f} bits" if entropies else line

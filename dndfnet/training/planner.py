@@ -1,0 +1,225 @@
+"""What a run will need, worked out from the network's shapes before anything large is built."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dndfnet.config.run import Config
+from dndfnet.errors import UserError
+from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK, forest_sizes
+from dndfnet.forest.tree import BLOCK_ELEMENTS
+from dndfnet.models.network import Network
+from dndfnet.runtime.device import autocast, memory_bytes
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.order import SampleOrder
+
+GIB = 2**30
+_FLOAT = 4
+# Python with its libraries on a CPU, or CUDA's context on a GPU.
+_RUNTIME_BYTES = int(0.9 * GIB)
+# Gradients in flight and the allocator's slack, over the activations that autograd saves.
+_ACTIVATION_FACTOR = 1.6
+
+
+@dataclass(frozen=True)
+class Need:
+    what: str
+    size: int
+    lower: str  # the settings that shrink it
+
+
+@dataclass(frozen=True)
+class Plan:
+    order: SampleOrder
+    parameters: int
+    leaf_probabilities: int
+    needs: list[Need]  # at a rank's peak
+    checkpoint_bytes: int
+    traffic_bytes: int  # that one rank sends in a step, on average
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(need.size for need in self.needs)
+
+    def advice(self) -> str:
+        largest = max((need for need in self.needs if need.lower), key=lambda need: need.size)
+        return f"Most goes to {largest.what} ({largest.size / GIB:.1f} GiB): lower {largest.lower}."
+
+
+def make_plan(config: Config, images: int, classes: int, ranks: int, on_gpu: bool) -> Plan:
+    shapes = _Shapes(config, images, classes, ranks)
+    state = shapes.state()
+    phases = shapes.gradient_pass(), shapes.leaf_fit(), shapes.scoring()
+    peak = max(phases, key=lambda needs: sum(need.size for need in needs))
+    needs = [Need("the runtime", _RUNTIME_BYTES, ""), *state, *peak]
+    if not on_gpu:
+        needs += shapes.decoded_images()
+    network = shapes.network
+    return Plan(
+        order=SampleOrder(images, config.train),
+        parameters=sum(parameter.numel() for parameter in network.parameters()),
+        leaf_probabilities=sum(tree.leaves.numel() for tree in network.trees),
+        needs=[need for need in needs if need.size],
+        checkpoint_bytes=sum(need.size for need in state),
+        traffic_bytes=shapes.traffic(),
+    )
+
+
+def memory_limit(config: Config, ranks: Ranks) -> int:
+    if config.cluster.memory_gib:
+        return int(config.cluster.memory_gib * GIB)
+    return memory_bytes(ranks.device, ranks.on_this_node)
+
+
+def require_room(config: Config, images: int, classes: int, ranks: Ranks) -> None:
+    plan = make_plan(config, images, classes, ranks.size, ranks.device.type == "cuda")
+    if plan.memory_bytes > (limit := memory_limit(config, ranks)):
+        raise UserError(
+            f"This run needs about {plan.memory_bytes / GIB:,.1f} GiB a rank, and a rank has "
+            f"{limit / GIB:.1f}. {plan.advice()} dndfnet-plan gives the details, and "
+            "cluster.memory_gib sets the limit."
+        )
+    if plan.checkpoint_bytes > (free := shutil.disk_usage(Path(config.run_dir)).free):
+        raise UserError(
+            f"A checkpoint takes {plan.checkpoint_bytes / GIB:.1f} GiB, and only {free / GIB:.1f} "
+            f"are free in {config.run_dir}. Make room, or choose another run_dir."
+        )
+
+
+def _size(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+class _Shapes:
+    """The sizes of one configuration, phase by phase."""
+
+    def __init__(self, config: Config, images: int, classes: int, ranks: int) -> None:
+        self.config, self.images, self.classes, self.ranks = config, images, classes, ranks
+        with torch.random.fork_rng(devices=[]):
+            self.network = Network(config, classes, head_device="meta")
+        self.batch = min(config.train.batch_size, images)
+        self.share = -(-self.batch // ranks)
+        self.micro_batch = -(-self.share // -(-self.share // config.train.micro_batch_size))
+        self.schedule = config.forest.leaf_schedule if self.network.trees else None
+        self.active_trees = [tree for head in self.network.heads for tree in head.active_trees]
+        # One sample's μ in one tree, and one tree's π.
+        self.route = _FLOAT * 2**config.forest.depth if self.network.trees else 0
+        self.table = self.route * classes
+        # Of each forest, a tree's weights spread out over all of the head's features.
+        self.matrices = [
+            self.route * width * any(tree.splits.mask is not None for tree in head.trees)
+            for head, width in zip(self.network.heads, self.network.widths, strict=True)
+        ]
+        self.activations = self._saved_for_one_image()
+
+    def state(self) -> list[Need]:
+        network, copies = self.network, 2 if self.config.train.momentum else 1
+        tables = len(network.trees) * self.table
+        heads = _size(network.classifiers.state_dict().values()) - tables
+        heads += (copies - 1) * _size(network.classifiers.parameters())
+        below = _size(
+            [*network.backbone.state_dict().values(), *network.necks.state_dict().values()]
+        )
+        below += (copies - 1) * _size(network.shared_parameters())
+        forest_size = "forest.depth or forest.trees"
+        return [
+            Need("the backbone's weights and momentum", below, "the backbone's size"),
+            Need("the heads' weights and momentum", heads, forest_size),
+            Need("leaves", tables, forest_size),
+            Need("online class counts", tables * (self.schedule == "online"), forest_size),
+        ]
+
+    def gradient_pass(self) -> list[Need]:
+        one_tree = self.config.forest.trees_per_step == "one"
+        logits = self.micro_batch * self.route * len(self.network.heads[0].active_trees)
+        return [
+            Need(
+                "activations",
+                int(self.micro_batch * self.activations * _ACTIVATION_FACTOR) + logits,
+                "train.micro_batch_size",
+            ),
+            Need(
+                "gradients",
+                _size(self.network.active_parameters())
+                + (2 * sum(self.matrices) if one_tree else max(self.matrices)),
+                "forest.depth",
+            ),
+        ]
+
+    def leaf_fit(self) -> list[Need]:
+        if self.schedule not in ("batch", "epoch"):
+            return []
+        samples = self.share if self.schedule == "batch" else -(-self.images // self.ranks)
+        cache = int(self.config.forest.routing_cache_gib * GIB)
+        widths = self.network.widths
+        return [
+            Need(
+                "the features that leaves are fitted to",
+                samples * _FLOAT * (sum(widths) + max(widths)),
+                "train.batch_size, or add ranks"
+                if self.schedule == "batch"
+                else "it by adding ranks, or by forest.leaf_schedule=online",
+            ),
+            Need("cached routing", min(samples * self.route, cache), "forest.routing_cache_gib"),
+            Need(
+                "the tree being fitted",
+                2 * self.table // self.ranks + max(self.matrices) + self._routing(samples),
+                "forest.depth",
+            ),
+        ]
+
+    def scoring(self) -> list[Need]:
+        block = self.config.train.micro_batch_size * MICRO_BATCHES_A_BLOCK
+        predictors = len(self.network.heads) + len(forest_sizes(self.config))
+        size = 3 * block * predictors * self.classes * _FLOAT + self._routing(block)
+        return [Need("scoring", size + max(self.matrices), "train.micro_batch_size")]
+
+    def decoded_images(self) -> list[Need]:
+        kept = self.share if self.schedule == "batch" else self.micro_batch
+        size = kept * 3 * self.config.data.image_size**2
+        return [Need("decoded images", size, "train.batch_size, or add ranks")]
+
+    def traffic(self) -> int:
+        """A ring all-reduce sends twice its payload, and a gather or exchange once."""
+        reduced, moved = _size(self.network.active_parameters()), 0.0
+        features = _FLOAT * sum(self.network.widths)
+        fit = self.config.forest.leaf_iterations * 2 * self.route + self.table
+        if self.schedule == "online":
+            present = self.classes * (1 - (1 - 1 / self.classes) ** self.batch)
+            reduced += int(len(self.active_trees) * present * self.route)
+        elif self.schedule == "batch":
+            moved = self.share * features + len(self.active_trees) * fit
+        elif self.schedule == "epoch":
+            moved = self.share * features + len(self.network.trees) * fit * self.batch / self.images
+        return int((2 * reduced + moved) * (self.ranks - 1) / self.ranks)
+
+    def _routing(self, samples: int) -> int:
+        return 3 * min(samples * self.route, _FLOAT * BLOCK_ELEMENTS)
+
+    def _saved_for_one_image(self) -> int:
+        """Run the real backbone on two images, and count what autograd keeps for backward."""
+        saved: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if tensor.ndim and len(tensor) == 2:
+                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        side = self.config.data.image_size
+        try:
+            with (
+                torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+                autocast(torch.device("cpu"), self.config.precision),
+            ):
+                self.network.features(torch.zeros(2, side, side, 3, dtype=torch.uint8))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"backbone.name={self.config.backbone.name} cannot take data.image_size={side}: "
+                f"{str(error).splitlines()[0]}"
+            ) from error
+        # A frozen backbone saves nothing, but still needs room for a layer or two.
+        return max(sum(saved.values()) // 2, 40 * _FLOAT * side**2)

@@ -1,0 +1,39 @@
+"""Random choices as pure functions of the seed, the step and the image: no state to save."""
+
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Purpose(IntEnum):
+    ORDER = 1
+    TREES = 2
+    DROPOUT = 3
+    BACKBONE = 4
+    TRAINING_SAMPLE = 5
+
+
+def generator(seed: int, purpose: Purpose, *context: int) -> np.random.Generator:
+    return np.random.default_rng([seed, purpose, *context])
+
+
+def random_number(seed: int, purpose: Purpose, *context: int) -> int:
+    return int(generator(seed, purpose, *context).integers(2**32))
+
+
+def dropout(features: Tensor, rate: float, key: int, indices: Tensor) -> Tensor:
+    """Each image's mask is a hash of `key` and its index, whatever else is in the batch."""
+    if rate == 0:
+        return features
+    units = torch.arange(features.shape[1], device=features.device)
+    kept = _hash(_hash(indices ^ key)[:, None] ^ _hash(units + 1)) >= int(rate * 2**32)
+    return features * kept / (1 - rate)
+
+
+def _hash(values: Tensor) -> Tensor:
+    """Scramble 32 bits, held in int64, by multiplying and shifting."""
+    for _ in range(2):
+        values = (values ^ values >> 16) * 0x45D9F3B & 0xFFFFFFFF
+    return values ^ values >> 16

@@ -1,0 +1,81 @@
+"""A run's state, from a checkpoint or from nothing, and back to disk."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dndfnet.config.run import Config
+from dndfnet.data.sets import ImageSet
+from dndfnet.errors import UserError
+from dndfnet.evaluation.saved_run import SavedRun, stored_tensors
+from dndfnet.models.network import Network
+from dndfnet.runtime.checkpoints import Checkpoint
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.order import SampleOrder
+from dndfnet.training.step import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class State:
+    trainer: Trainer
+    step: int = 0
+    seconds: float = 0.0  # spent in steps
+    unreadable: int = 0  # training images in this epoch
+
+    def tensors(self) -> dict[str, Tensor]:
+        trainer = self.trainer
+        momentum = {f"momentum/{name}": each for name, each in trainer.optimizer.momentum.items()}
+        return stored_tensors(trainer.network) | momentum | trainer.leaves.tensors()
+
+    def header(self, images: ImageSet, order: SampleOrder) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "seconds": self.seconds,
+            "unreadable": self.unreadable,
+            "steps_per_epoch": order.steps_per_epoch,
+            "total_steps": order.total_steps,
+            "training_images": len(images),
+            "training_fingerprint": images.fingerprint,
+            "classes": images.classes,
+            "config": self.trainer.config.model_dump(mode="json"),
+        }
+
+
+def restore(checkpoint: Checkpoint, config: Config, classes: int, ranks: Ranks) -> State:
+    trainer = Trainer(Network(config, classes).to(ranks.device), config, ranks)
+    header = checkpoint.header
+    state = State(trainer, header["step"], header["seconds"], header["unreadable"])
+    checkpoint.load_into(state.tensors())
+    return state
+
+
+def begin(config: Config, classes: int, ranks: Ranks) -> State:
+    source = ranks.on_first(lambda: _backbone_source(config))
+    torch.manual_seed(config.seed)
+    network = Network(config, classes, pretrained=config.backbone.pretrained)
+    # Another kind of CPU may round the same random numbers differently.
+    ranks.copy_from_first_(list(network.to(ranks.device).parameters()))
+    if source:
+        source.load_into(stored_tensors(network.backbone, within="backbone."))
+        log.info(f"The backbone starts from {source.path}")
+    return State(Trainer(network, config, ranks))
+
+
+def _backbone_source(config: Config) -> Checkpoint | None:
+    ours = config.backbone
+    if ours.init_from is None:
+        return None
+    source = SavedRun.open(ours.init_from)
+    theirs = source.config.backbone
+    for key in ("name", "batch_norm") if ours.name == "googlenet" else ("name",):
+        if getattr(ours, key) != getattr(theirs, key):
+            raise UserError(
+                f"backbone.init_from={ours.init_from} has backbone.{key}={getattr(theirs, key)}, "
+                f"and this run has {getattr(ours, key)}. They must agree."
+            )
+    return source.checkpoint

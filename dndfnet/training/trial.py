@@ -1,0 +1,72 @@
+"""A short timed trial on this device, scaled up to the hours of a whole run."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from dndfnet.config.run import Config
+from dndfnet.data.loading import Batch
+from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK, block_probabilities
+from dndfnet.models.network import Network
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.order import SampleOrder
+from dndfnet.training.step import Trainer
+
+_MOST_MICRO_BATCHES = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Computation alone: reading images, talking to other ranks and saving come on top."""
+
+    step_seconds: float
+    training_hours: float
+    scoring_hours: float
+
+
+def timed_trial(
+    config: Config, order: SampleOrder, held_out: int, classes: int, ranks: int, here: Ranks
+) -> Timing:
+    trainer = Trainer(Network(config, classes).to(here.device), config, here)
+    settings, side = config.train, config.data.image_size
+    share = -(-min(settings.batch_size, order.images) // ranks)
+    size = min(share, settings.micro_batch_size)
+    pixels = torch.randint(256, (size, side, side, 3), dtype=torch.uint8)
+    batch = Batch(pixels, torch.randint(classes, (size,)), torch.arange(size), [])
+
+    def seconds(action: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        action()
+        trainer.clock.take_seconds()  # waits for the device
+        return time.perf_counter() - start
+
+    def step(count: int) -> None:
+        trainer.step(0, [batch] * count, batch.labels.repeat(count).numpy(), rate=0.0)
+
+    def fit(count: int) -> None:
+        trainer.leaves.before_epoch(lambda: nullcontext([batch] * count))
+
+    def scaled(action: Callable[[int], None], images: float) -> float:
+        """A fixed cost, plus a cost for each micro-batch."""
+        count = images / size
+        one = seconds(partial(action, 1))
+        if count <= 1:
+            return one
+        many = seconds(partial(action, _MOST_MICRO_BATCHES))
+        return one + max(many - one, 0) * (count - 1) / (_MOST_MICRO_BATCHES - 1)
+
+    step(1)  # compiles kernels and fills caches
+    step_seconds = scaled(step, order.images / order.steps_per_epoch / ranks)
+    epochs = order.last_step / order.steps_per_epoch
+    training = order.last_step * step_seconds + epochs * scaled(fit, order.images / ranks)
+
+    block = pixels.repeat(MICRO_BATCHES_A_BLOCK, 1, 1, 1).to(here.device)
+    network = trainer.network.eval()
+    an_image = seconds(partial(block_probabilities, network, config, block, classes)) / len(block)
+    scored = (held_out + min(settings.eval_train_images, order.images)) / ranks
+    scoring = -(-epochs // settings.eval_every) * scored * an_image
+    return Timing(step_seconds, training / 3600, scoring / 3600)
