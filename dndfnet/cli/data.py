@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dndfnet.cli.command import run_command
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.overrides import run_config, take_own
 from dndfnet.config.data import DataConfig
 from dndfnet.data.contact_sheet import contact_sheet
 from dndfnet.data.packing import write_pack
@@ -39,13 +39,8 @@ def main() -> None:
 def _work(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] not in _OWN_KEYS:
         raise UserError("Begin with check or pack, as in: dndfnet-data check data.root=DIR")
-    action, own, overrides = arguments[0], {}, []
-    for argument in arguments[1:]:
-        key, _, value = argument.partition("=")
-        if key in _OWN_KEYS[action]:
-            own[key] = value
-        else:
-            overrides.append(argument)
+    action = arguments[0]
+    own, overrides = take_own(arguments[1:], _OWN_KEYS[action])
     config = run_config(overrides).data
 
     if action == "pack":

@@ -17,7 +17,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from dndfnet.config import evaluation
 from dndfnet.config.base import Settings
+from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, flatten, is_operational
 from dndfnet.errors import UserError
 
@@ -58,6 +60,18 @@ def sweep_configs(arguments: Sequence[str]) -> list[Config]:
         values["run_dir"] = str(Path(folder, _folder_name(map(_label, chosen))))
         configs[values["run_dir"]] = checked(Config, values)
     return list(configs.values())
+
+
+def eval_config(arguments: Sequence[str]) -> EvalConfig:
+    overrides = parse(arguments, evaluation.PATH_KEYS)
+    return checked(EvalConfig, composed("eval", overrides, evaluation.PATH_KEYS))
+
+
+def take_own(arguments: Sequence[str], keys: Collection[str]) -> tuple[dict[str, str], list[str]]:
+    """Separate a command's own key=value options from the overrides that it passes on."""
+    pairs = [argument.partition("=") for argument in arguments]
+    own = {key: value for key, _, value in pairs if key in keys}
+    return own, ["".join(pair) for pair in pairs if pair[0] not in keys]
 
 
 def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override]:
@@ -105,11 +119,16 @@ def checked(kind: type[S], values: dict[str, Any]) -> S:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise UserError("\n".join(map(_complaint, error.errors()))) from error
+        first_of_each_key = {_key(problem): problem for problem in reversed(error.errors())}
+        raise UserError("\n".join(map(_complaint, first_of_each_key.values()))) from error
+
+
+def _key(problem: Any) -> str:
+    return ".".join(part for part in problem["loc"] if isinstance(part, str))
 
 
 def _complaint(problem: Any) -> str:
-    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    key = _key(problem)
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if isinstance(problem["input"], dict):
         return f"{key}: {reason}." if key else f"{reason}."
@@ -130,7 +149,7 @@ def _require_known(override: Override, known: Collection[str], groups: Collectio
             hint = " To name a folder of images, give data.root=DIR." if key == "data" else ""
             raise UserError(f"{override.input_line} is not one of {', '.join(choices)}.{hint}")
     elif key not in known and not any(key.startswith(f"{name}.") for name in known):
-        similar = [name for name in known if key in name.split(".")][:6]
+        similar = [name for name in known if key in name.split(".")][:3]
         similar = similar or difflib.get_close_matches(key, known, 2)
         hint = f"Did you mean {' or '.join(similar)}?" if similar else "--help lists them."
         raise UserError(f"There is no setting named {key}. {hint}")

@@ -1,0 +1,34 @@
+"""Score a run, compare it with a baseline, and write a report.
+
+  dndfnet-eval run=RUN_DIR                        single crop, the newest checkpoint
+  dndfnet-eval run=RUN_DIR baseline=OTHER_RUN_DIR is the forest better, and how sure is that?
+  dndfnet-eval run=RUN_DIR data.root=DIR crops=10 checkpoint=6500
+  dndfnet-eval 'run=[A,B,C]' 'baseline=[D,E,F]'   ensembles, and the spread over their runs
+  dndfnet-eval run=SWEEP_DIR                      one table and plot for a sweep
+  dndfnet-eval timm=resnet18 data.root=DIR        a known classifier, to check the data
+
+Also: split=val|holdout, out=DIR, rescore=true, device, precision, train.micro_batch_size,
+wandb.mode, and data.val_root, val_per_class, loader, workers, cache_dir and stage_dir.
+"""
+
+from collections.abc import Sequence
+
+from dndfnet.cli.command import run_command
+from dndfnet.cli.overrides import eval_config
+
+_TIMEOUT_MINUTES = 120
+
+
+def main() -> None:
+    run_command(_work, __doc__)
+
+
+def _work(arguments: Sequence[str]) -> None:
+    settings = eval_config(arguments)
+
+    # Imported late, so that a bad setting is refused without waiting for torch.
+    from dndfnet.cli.evaluating import evaluate
+    from dndfnet.runtime.ranks import join_ranks
+
+    with join_ranks(settings.device, _TIMEOUT_MINUTES) as ranks:
+        evaluate(settings, ranks)

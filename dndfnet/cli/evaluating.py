@@ -1,0 +1,121 @@
+"""From eval.py's settings to the networks to score, and on to the report."""
+
+import logging
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dndfnet.cli.overrides import checked, run_config
+from dndfnet.config.evaluation import EvalConfig
+from dndfnet.config.run import Config
+from dndfnet.data.class_names import imagenet_classes
+from dndfnet.errors import UserError
+from dndfnet.evaluation.candidates import Candidate
+from dndfnet.evaluation.entries import Entry, score_entries
+from dndfnet.evaluation.saved_run import SavedRun
+from dndfnet.reports.summary import Report
+from dndfnet.reports.sweep import write_sweep_report
+from dndfnet.reports.table import Table
+from dndfnet.reports.writing import write_report
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.runtime.run_dir import RunDir
+from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(settings: EvalConfig, ranks: Ranks) -> None:
+    if not settings.timm and len(settings.run) == 1 and (runs := _runs_in(Path(settings.run[0]))):
+        _evaluate_sweep(Path(settings.run[0]), runs, settings, ranks)
+        return
+    if settings.timm:
+        sides = [[_timm_candidate(settings.timm, settings)]]
+    else:
+        sides = [[_candidate(path, settings.checkpoint, settings, ranks) for path in settings.run]]
+    if settings.baseline:
+        sides.append([_candidate(path, None, settings, ranks) for path in settings.baseline])
+    run, *others = score_entries(sides, settings, ranks)
+    if not ranks.is_first:
+        return
+
+    baseline = others[0] if others else None
+    if baseline and not (_folder_of(baseline) / "report.json").exists():
+        try:
+            write_report(_folder_of(baseline), baseline, None)
+        except OSError as error:
+            log.warning(f"The baseline gets no report of its own: {error.strerror}.")
+    folder = Path(settings.out) if settings.out else _folder_of(run)
+    try:
+        _print(folder, *write_report(folder, run, baseline))
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Give out=DIR.") from error
+    directory = run.first.directory
+    if folder == directory.eval and directory.config_file.exists():
+        with mirrored_to_wandb(directory, run.first.config.wandb.mode):
+            pass
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """The runs of a sweep's folder; none if it is a run itself."""
+    if RunDir(folder).config_file.exists() or RunDir(folder).checkpoints.exists():
+        return []
+    return sorted(config.parent for config in folder.glob("*/config.yaml"))
+
+
+def _evaluate_sweep(folder: Path, runs: list[Path], settings: EvalConfig, ranks: Ranks) -> None:
+    if settings.baseline:
+        raise UserError(f"{folder} is a sweep. To compare, give one of its runs as run=DIR.")
+    entries, left_out = [], []
+    for path in runs:
+        try:
+            candidate = _candidate(path, settings.checkpoint, settings, ranks)
+            entries += score_entries([[candidate]], settings, ranks)
+        except UserError as error:
+            log.warning(str(error))
+            left_out.append(path.name)
+    if not entries:
+        raise UserError(f"No run in {folder} could be scored; see above.")
+    if ranks.is_first:
+        out = Path(settings.out) if settings.out else folder / "eval"
+        _print(out, *write_sweep_report(out, folder.name, entries, left_out))
+
+
+def _candidate(path: str | Path, step: int | None, settings: EvalConfig, ranks: Ranks) -> Candidate:
+    saved = ranks.on_first(lambda: SavedRun.open(path, step))
+    return Candidate.of(saved, _with_replacements(saved.config.model_dump(), settings))
+
+
+def _timm_candidate(name: str, settings: EvalConfig) -> Candidate:
+    from dndfnet.models.timm_classifier import TimmClassifier
+
+    classes = tuple(imagenet_classes())
+    network = TimmClassifier(name, len(classes))
+    values = run_config(["experiment=baseline", "wandb.mode=disabled"]).model_dump()
+    values["backbone"] |= {"name": name, "pretrained": True, "taps": 1}
+    values["data"] |= network.preprocessing()
+    directory = RunDir(Path("runs", f"timm_{name}").absolute())
+    config = _with_replacements(values, settings)
+    return Candidate(directory, config, classes, name, lambda device: network.to(device), None)
+
+
+def _with_replacements(values: dict[str, Any], settings: EvalConfig) -> Config:
+    if settings.data["root"]:
+        values["data"]["val_root"] = None  # it would win over the new root
+    for group in ("train", "data", "wandb"):
+        given = getattr(settings, group).items()
+        values[group] |= {key: value for key, value in given if value is not None}
+    values["precision"] = settings.precision or values["precision"]
+    return checked(Config, values)
+
+
+def _folder_of(entry: Entry) -> Path:
+    folder = entry.first.directory.eval
+    return folder / "ensemble" if len(entry.members) > 1 else folder
+
+
+def _print(folder: Path, report: Report, tables: Sequence[Table]) -> None:
+    for table in tables:
+        log.info(f"\n{table.text()}")
+    log.info(f"\n{textwrap.fill(report['verdict'], 100, break_on_hyphens=False)}\n")
+    log.info(f"Report: {folder / 'report.html'}")

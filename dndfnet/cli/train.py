@@ -1,0 +1,99 @@
+"""Train a network, or continue a run that was stopped.
+
+  dndfnet-train                                   the demo: handwritten digits, minutes on a CPU
+  dndfnet-train experiment=paper data.root=DIR    dNDF.NET as published
+  dndfnet-train experiment=tiny data.root=DIR forest.trees=5 forest.depth=12
+  dndfnet-train experiment=tiny data.root=DIR head=softmax        its matched control
+
+Arguments are Hydra overrides. Experiments: demo, tiny, modern, paper, baseline.
+
+  --cfg        print every setting with its value, and stop
+  --multirun   train each combination of values such as forest.depth=6,8, one after another
+  --part=I/N   with --multirun, take only every N-th combination, starting at number I from 0
+"""
+
+import logging
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from threading import Event
+from typing import TYPE_CHECKING
+
+import yaml
+
+from dndfnet.cli.command import STOPPED, run_command
+from dndfnet.cli.overrides import eval_config, run_config, sweep_configs
+from dndfnet.config.run import Config
+from dndfnet.errors import UserError
+from dndfnet.runtime.signals import listen_for_stop
+
+if TYPE_CHECKING:
+    from dndfnet.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    run_command(_train, __doc__)
+
+
+def _train(arguments: Sequence[str]) -> int:
+    stop = listen_for_stop()  # first of all: Slurm's warning would otherwise kill a starting rank
+    flags = [argument for argument in arguments if argument.startswith("-")]
+    # Hydra's own spelling is `--cfg job`.
+    overrides = [argument for argument in arguments if argument not in (*flags, "job")]
+    configs = _chosen_runs(flags, overrides)
+    if "--cfg" in flags:
+        settings = [config.model_dump(mode="json") for config in configs]
+        yaml.safe_dump_all(settings, sys.stdout, sort_keys=False, allow_unicode=True)
+        return 0
+    return _train_each(configs, stop) if configs else 0
+
+
+def _chosen_runs(flags: Sequence[str], overrides: Sequence[str]) -> list[Config]:
+    part = slice(None)
+    for flag in flags:
+        if match := re.fullmatch(r"--part=(\d+)/([1-9]\d*)", flag):
+            part = slice(int(match[1]), None, int(match[2]))
+        elif flag not in ("--cfg", "--multirun", "-m"):
+            raise UserError(f"There is no option {flag}. Settings are given as key=value.")
+    is_sweep = {"--multirun", "-m"} & set(flags)
+    return (sweep_configs(overrides) if is_sweep else [run_config(overrides)])[part]
+
+
+def _train_each(configs: Sequence[Config], stop: Event) -> int:
+    # Imported late, so that a bad setting is refused without waiting for torch.
+    from dndfnet.runtime.ranks import join_ranks
+    from dndfnet.training.launch import train
+
+    failures = 0
+    with join_ranks(configs[0].device, configs[0].cluster.timeout_minutes) as ranks:
+        for config in configs:
+            try:
+                finished = train(config, ranks, stop)
+                more_to_do = config.evaluate or config is not configs[-1]
+                if not finished or (more_to_do and ranks.any(stop.is_set())[0]):
+                    return STOPPED
+                if config.evaluate:
+                    _evaluate(config, ranks)
+                else:
+                    log.info(f"To score it: dndfnet-eval {shlex.quote(f'run={config.run_dir}')}")
+            except UserError as error:
+                if len(configs) == 1:
+                    raise
+                log.warning(f"{config.run_dir} failed, and the sweep goes on. {error}")
+                failures += 1
+    if failures:
+        raise UserError(f"{failures} of the sweep's {len(configs)} runs failed; see above.")
+    return 0
+
+
+def _evaluate(config: Config, ranks: "Ranks") -> None:
+    from dndfnet.cli.evaluating import evaluate
+
+    # The data may have moved since the last checkpoint was saved.
+    settings = eval_config([])
+    here = {key: getattr(config.data, key) for key in settings.data}
+    own = {"run": (config.run_dir,), "data": here, "wandb": {"mode": config.wandb.mode}}
+    evaluate(settings.model_copy(update=own), ranks)

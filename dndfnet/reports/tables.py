@@ -1,0 +1,240 @@
+"""The tables of a report. One that has no rows for this report is left out."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dndfnet.reports.summary import Report
+from dndfnet.reports.table import Cell, Estimate, Table
+
+_EXTREME_CLASSES = 5
+
+
+def report_tables(report: Report) -> dict[str, Table]:
+    makers = (
+        _beside_the_paper,
+        _comparison,
+        _runs,
+        _heads,
+        _by_trees,
+        _tree_use,
+        _classes,
+        _differences,
+        _departures,
+        _unreadable,
+        _provenance,
+    )
+    return {table.name: table for make in makers if (table := make(report)).rows}
+
+
+def sides(report: Report) -> list[dict[str, Any]]:
+    return [report, report["baseline"]] if report["baseline"] else [report]
+
+
+def _members(report: Report) -> Iterator[dict[str, Any]]:
+    return (run for side in sides(report) for run in side["runs"])
+
+
+def _error(scores: dict[str, Any], k: int) -> Estimate:
+    return Estimate(scores[f"top{k}_error"], *scores[f"top{k}_interval"])
+
+
+def _beside_the_paper(report: Report) -> Table:
+    ours = "ours" if report["comparable"] else "ours, not comparable"
+    rows: list[list[Cell]] = [
+        [side["name"], _error(side, 5), len(side["runs"]), report["crops"], ours]
+        for side in sides(report)
+    ]
+    rows += [
+        [row["model"], row["top5_error"], row["models"], row["crops"], "published"]
+        for row in report["published"]
+    ]
+    return Table(
+        "results",
+        "Our results beside the paper's table 2",
+        ["Model", "Top-5 error", "Models", "Crops", "Source"],
+        rows,
+        "Errors are per cent, with 95% intervals. The published rows are from Kontschieder et al., "
+        "ICCV 2015, on ImageNet's 50,000 validation images.",
+    )
+
+
+def _heads(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            side["name"],
+            f"{name} (predicts)" if name == side["predicts_with"] else name,
+            _error(scores, 1),
+            _error(scores, 5),
+            scores["log_loss"],
+            scores["calibration_error"],
+        ]
+        for side in sides(report)
+        for name, scores in side["predictors"].items()
+    ]
+    return Table(
+        "heads",
+        "Each head and their mean",
+        ["Run", "Head", "Top-1 error", "Top-5 error", "Log-loss", "Calibration"],
+        rows,
+        "head0 is nearest the input. Log-loss is in nats. Calibration is the expected gap between "
+        "confidence and accuracy, in points.",
+    )
+
+
+def _comparison(report: Report) -> Table:
+    comparison = report["comparison"] or {}
+    rows: list[list[Cell]] = [
+        [
+            f"Top-{k}{suffix}",
+            Estimate(test["difference"], *test["interval"]),
+            test["mcnemar_p"],
+            test["only_ours_wrong"],
+            test["only_theirs_wrong"],
+        ]
+        for suffix, tests in (("", comparison), (", heads averaged", comparison.get("means")))
+        if tests
+        for k, test in ((5, tests["top5"]), (1, tests["top1"]))
+    ]
+    if across := comparison.get("across_runs"):
+        difference, interval = across["top5_difference"], across["top5_interval"]
+        estimate = Estimate(difference, *interval) if interval else difference
+        rows.append(["Top-5, mean over runs (Welch)", estimate, None, None, None])
+    return Table(
+        "comparison",
+        "The run less the baseline",
+        ["Error", "Difference", "McNemar p", "Only run wrong", "Only baseline wrong"],
+        rows,
+        "In points: below zero favours the run. A paired interval covers the choice of images, "
+        "not the luck of training. For that, give several seeds of each.",
+    )
+
+
+def _runs(report: Report) -> Table:
+    rows: list[list[Cell]] = []
+    for side in sides(report):
+        if across := side["across_runs"]:
+            rows += [[run["name"], run["top1_error"], run["top5_error"]] for run in side["runs"]]
+            varied = ", ".join(across["differ_in"]) or "nothing"
+            for statistic, label in (("mean", "Mean"), ("deviation", "Standard deviation")):
+                errors = [across[f"top{k}_error"][statistic] for k in (1, 5)]
+                rows.append([f"{label} (runs differ in {varied})", *errors])
+    return Table("runs", "Each run alone", ["Run", "Top-1 error", "Top-5 error"], rows)
+
+
+def _by_trees(report: Report) -> Table:
+    rows = [
+        [side["name"], point["trees"], point["top1_error"], point["top5_error"]]
+        for side in sides(report)
+        for point in side["by_trees"]
+    ]
+    columns = ["Run", "Trees a forest", "Top-1 error", "Top-5 error"]
+    return Table("trees", "Error against the number of trees used", columns, rows)
+
+
+def _tree_use(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            run["name"],
+            head,
+            2 ** run["config"]["forest"]["depth"],
+            min(used),
+            round(np.median(used)),
+            max(used),
+        ]
+        for run in _members(report)
+        for head, used in run["leaves_in_use"].items()
+    ]
+    return Table(
+        "tree_use",
+        "How much of each tree is used",
+        ["Run", "Forest", "Leaves", "Fewest used", "Median", "Most used"],
+        rows,
+        "The number of leaves that take 99% of the scored images' mass, over a forest's trees.",
+    )
+
+
+def _classes(report: Report) -> Table:
+    def gap(row: dict[str, Any], k: int) -> float:
+        return row[f"top{k}_error"] - row.get(f"baseline_top{k}_error", 0)
+
+    ranked = sorted(report["per_class"], key=lambda row: (gap(row, 5), gap(row, 1)))
+    if len(ranked) > 2 * _EXTREME_CLASSES:
+        ranked = ranked[:_EXTREME_CLASSES] + ranked[-_EXTREME_CLASSES:]
+    title, columns = "The easiest and hardest classes", ["Class", "Images", "Top-5 error"]
+    if report["baseline"]:
+        title, columns = "The classes that gain and lose most", [*columns, "Baseline", "Difference"]
+    rows = [
+        [
+            row["name"] if row["name"] == row["class"] else f"{row['name']} ({row['class']})",
+            row["images"],
+            row["top5_error"],
+            *([row["baseline_top5_error"], gap(row, 5)] if report["baseline"] else []),
+        ]
+        for row in ranked
+    ]
+    note = "With few images a class, the extremes are partly chance."
+    return Table("classes", title, columns, rows, note)
+
+
+def _spelt(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _differences(report: Report) -> Table:
+    settings = report["comparison"]["settings"] if report["baseline"] else {}
+    rows = [[key, _spelt(both["run"]), _spelt(both["baseline"])] for key, both in settings.items()]
+    title = "Settings in which the two runs differ"
+    return Table("differences", title, ["Setting", "Run", "Baseline"], rows)
+
+
+def _departures(report: Report) -> Table:
+    rows = []
+    for run in _members(report):
+        rows += [[run["name"], "pretraining", source, "none"] for source in run["pretraining"]]
+        if (training := run["training"]) and training["step"] < training["total_steps"]:
+            taken = f"{training['step']:,} of {training['total_steps']:,}"
+            rows.append([run["name"], "steps taken", taken, "all"])
+        rows += [
+            [run["name"], key, _spelt(both["ours"]), _spelt(both["published"])]
+            for key, both in run["departures"].items()
+        ]
+    return Table(
+        "departures",
+        "Departures from the published settings",
+        ["Run", "Setting", "Ours", "Published"],
+        rows,
+        "A forest is held against dNDF.NET and a softmax against GoogLeNet★. Settings that were "
+        "never published, such as the forests' learning rate, cannot appear here.",
+    )
+
+
+def _unreadable(report: Report) -> Table:
+    rows = [[image["name"], image["reason"]] for image in report["unreadable"]]
+    return Table("unreadable", "Unreadable images, counted as errors", ["Image", "Reason"], rows)
+
+
+def _provenance(report: Report) -> Table:
+    rows = []
+    for run in _members(report):
+        events = {"Scored": [run["scored"]]}
+        if training := run["training"]:
+            events = {"Trained": training["starts"], **events}
+            spent = f"step {training['step']:,}, after {training['hours']:.2f} hours in steps"
+            rows.append([run["name"], "Checkpoint", f"{training['checkpoint']} ({spent})"])
+        for event, starts in events.items():
+            facts = {
+                "at": [start["time"] for start in starts[:1]],
+                "by": [start["command"] for start in starts],
+                "on": [f"{start['ranks']} × {start['hardware']}" for start in starts],
+                "from commit": [start["commit"] or "unknown" for start in starts],
+                "with": [" ".join(pair) for start in starts for pair in start["versions"].items()],
+            }
+            rows += [
+                [run["name"], f"{event} {label}", "; ".join(dict.fromkeys(values))]
+                for label, values in facts.items()
+                if values
+            ]
+    return Table("provenance", "Provenance", ["Run", "What", "Detail"], rows)

@@ -1,0 +1,81 @@
+"""The report's one sentence. It claims a win only if the paired test does."""
+
+from typing import Any
+
+from dndfnet.evaluation.published import BASELINE, FOREST
+
+
+def verdict(report: dict[str, Any]) -> str:
+    clauses = [_against_baseline(report) if report["baseline"] else _alone(report)]
+    sides = [report, report["baseline"]] if report["baseline"] else [report]
+    for side in sides:
+        for run in side["runs"]:
+            if (training := run["training"]) and training["step"] < training["total_steps"]:
+                clauses.append(
+                    f"{run['name']} is only at step {training['step']:,} "
+                    f"of {training['total_steps']:,}"
+                )
+    return "; ".join([*clauses, against_paper(report)]) + "."
+
+
+def p_value(p: float) -> str:
+    return f"{p:.2g}" if p >= 1e-4 else "< 0.0001"
+
+
+def _subject(side: dict[str, Any], by_name: bool = False) -> str:
+    models = len(side["runs"])
+    if by_name or not side["runs"][0]["training"]:
+        return f"the ensemble of {side['name']}" if models > 1 else f"the model {side['name']}"
+    return f"the {side['head']} ensemble of {models}" if models > 1 else f"the {side['head']}"
+
+
+def _alone(report: dict[str, Any]) -> str:
+    low, high = report["top5_interval"]
+    return (
+        f"On {report['images']:,} images {_subject(report)} has {report['top5_error']:.2f}% "
+        f"top-5 error (95% interval {low:.2f} to {high:.2f})"
+    )
+
+
+def _against_baseline(report: dict[str, Any]) -> str:
+    baseline, comparison = report["baseline"], report["comparison"]
+    ours, theirs = (_subject(s, report["head"] == baseline["head"]) for s in (report, baseline))
+    test = comparison["top5"]
+    outcome = {
+        -1: f"{ours} beats {theirs}",
+        0: f"there is no clear difference between {ours} and {theirs}",
+        1: f"{ours} loses to {theirs}",
+    }[_direction(test)]
+    low, high = test["interval"]
+    p = p_value(test["mcnemar_p"])
+    clause = (
+        f"On {report['images']:,} images {outcome}, at {report['top5_error']:.2f}% top-5 error "
+        f"against {baseline['top5_error']:.2f}% ({test['difference']:+.2f} points, 95% interval "
+        f"{low:+.2f} to {high:+.2f}, McNemar p {p if p.startswith('<') else f'= {p}'})"
+    )
+    if (means := comparison["means"]) and _direction(means["top5"]) != _direction(test):
+        words = {-1: "it wins", 0: "there is no clear difference", 1: "it loses"}
+        clause += f", but with the heads of both averaged {words[_direction(means['top5'])]}"
+    return clause
+
+
+def _direction(test: dict[str, Any]) -> int:
+    return (1 if test["difference"] > 0 else -1) if test["is_clear"] else 0
+
+
+def against_paper(report: dict[str, Any]) -> str:
+    paper = (
+        f"the published {FOREST.top5_error}% ({FOREST.model}) "
+        f"and {BASELINE.top5_error}% ({BASELINE.model})"
+    )
+    if reasons := report["not_comparable_because"]:
+        return f"this is not comparable with {paper}, because {' and '.join(reasons)}"
+    runs = report["runs"]
+    caveats = []
+    if report["crops"] > 1 or len(runs) > 1:
+        caveats.append("those are for one model and one crop")
+    if count := len({key for run in runs for key in run["departures"]}):
+        caveats.append(f"this departs from {count} of the published settings")
+    if any(run["pretraining"] for run in runs):
+        caveats.append("this was pretrained")
+    return f"it stands beside {paper}" + (f", but {' and '.join(caveats)}" if caveats else "")

@@ -1,0 +1,111 @@
+"""A report's files."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from dndfnet.data.class_names import class_names
+from dndfnet.evaluation.entries import Entry
+from dndfnet.files import replacing, write_json, write_text
+from dndfnet.reports.figures import Picture, report_figures
+from dndfnet.reports.summary import FORMAT_VERSION, Report, summarize
+from dndfnet.reports.table import Estimate, Table, display, markdown_text
+from dndfnet.reports.tables import report_tables, sides
+
+# What an earlier report in the same folder may have left, and this one may lack.
+_OPTIONAL_TABLES = (
+    "comparison",
+    "runs",
+    "trees",
+    "tree_use",
+    "differences",
+    "departures",
+    "unreadable",
+)
+_OPTIONAL_FIGURES = ("error_by_epoch", "split_outputs", "leaf_entropy", "error_by_trees")
+
+
+def write_report(folder: Path, run: Entry, baseline: Entry | None) -> tuple[Report, list[Table]]:
+    """Returns the report, and the tables that are worth printing."""
+    report = summarize(run, baseline)
+    tables = report_tables(report)
+    pictures = report_figures(report, run.first, baseline.first if baseline else None)
+    for name in _OPTIONAL_TABLES:
+        for suffix in ("csv", "tex"):
+            (folder / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
+    for name in _OPTIONAL_FIGURES:
+        for suffix in ("png", "pdf"):
+            (folder / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
+    write_outputs(
+        folder,
+        report,
+        title=" against ".join(side["name"] for side in sides(report)),
+        tables=tables,
+        pictures=pictures,
+        examples=_examples(run),
+        configs=[
+            (member["name"], yaml.safe_dump(member["config"], sort_keys=False, allow_unicode=True))
+            for side in sides(report)
+            for member in side["runs"]
+        ],
+    )
+    return report, [tables[name] for name in ("heads", "runs", "comparison") if name in tables]
+
+
+def write_outputs(
+    folder: Path,
+    report: Report,
+    *,
+    title: str,
+    tables: Mapping[str, Table],
+    pictures: Sequence[Picture],
+    **page: Any,
+) -> None:
+    for table in tables.values():
+        write_text(folder / "tables" / f"{table.name}.csv", table.csv())
+        write_text(folder / "tables" / f"{table.name}.tex", table.latex())
+    records = {name: table.records() for name, table in tables.items()}
+    write_json(folder / "tables.json", {"format_version": FORMAT_VERSION, "tables": records})
+    for picture in pictures:
+        for suffix, content in (("png", picture.png), ("pdf", picture.pdf)):
+            with replacing(folder / "figures" / f"{picture.name}.{suffix}") as file:
+                file.write(content)
+
+    opening = [f"# {markdown_text(title)}\n", f"{markdown_text(report['verdict'])}\n"]
+    write_text(folder / "report.md", "\n".join(opening + [t.markdown() for t in tables.values()]))
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("dndfnet.reports", "."), autoescape=True, trim_blocks=True
+    )
+    templates.filters |= {"display": display, "base64": lambda b: base64.b64encode(b).decode()}
+    templates.tests |= {"estimate": lambda cell: isinstance(cell, Estimate)}
+    html = templates.get_template("report.html").render(
+        title=title, report=report, tables=tables, pictures=pictures, **page
+    )
+    write_text(folder / "report.html", html)
+    write_json(folder / "report.json", report)  # last: it marks the report as whole
+
+
+def _examples(run: Entry) -> list[dict[str, Any]]:
+    result = run.result
+    names = class_names(result.about.classes)
+    cards = []
+    for example in result.about.examples:
+        index, path = example["index"], example["path"]
+        label = result.labels[index]
+        top = zip(
+            result.tally.top_classes[index], result.tally.top_probabilities[index], strict=True
+        )
+        cards.append(
+            {
+                "file": result.names[index],
+                "jpeg": example["jpeg"],
+                "truth": names[label],
+                "top": [(names[guess], float(share), guess == label) for guess, share in top],
+                "path": path and path | {"name": names[path["label"]]},
+            }
+        )
+    return cards
