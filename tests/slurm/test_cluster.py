@@ -1,0 +1,222 @@
+"""The job scripts under a real two-node Slurm. One file, so that one worker starts one cluster."""
+
+import shutil
+import sys
+
+import pytest
+
+from dndfnet.runtime.ranks import slurm_port
+from dndfnet.runtime.run_dir import RunDir
+from tests.helpers import assert_same_run, metrics, report
+from tests.slurm.harness import HERE, STAND_IN, fresh_clone
+
+NO_GPUS = "--gpus-per-node=0"
+ONE_NODE = ["--nodes=1", NO_GPUS]
+TWO_NODES = ["--nodes=2", NO_GPUS]
+DEFAULTS = ["experiment=paper", "evaluate=true"]
+
+
+@pytest.fixture(autouse=True)
+def no_jobs_left_behind(cluster):
+    """A failed test's job would hold GPUs that later tests wait for."""
+    before = len(cluster.submitted)
+    yield
+    for number in cluster.submitted[before:]:
+        cluster.run("scancel", "--quiet", number)
+
+
+def test_the_bare_command_asks_for_twelve_nodes_of_one_gpu(cluster, clone):
+    job = cluster.submit(clone, "slurm/train.sh")
+    assert job.field("NumNodes")[0] in ("12", "12-12")
+    assert job.field("TresPerNode")[0].endswith("gpu:1")
+
+
+def test_without_overrides_it_is_the_published_run(cluster, clone):
+    job = cluster.submit(clone, "--nodes=2", "slurm/train.sh")
+    expected = [str(clone / "train.py"), *DEFAULTS, "data.root=/imagenet"]
+    assert job.ends("COMPLETED").arguments() == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "gpus", "threads"),
+    [
+        ("--gres=gpu:1 --cpus-per-task=4", 2, "0", "4"),
+        ("--gres=gpu:2", 4, "0,1", "1"),
+        ("--gpus-per-node=2 --cpus-per-task=6", 4, "0,1", "3"),
+        ("--gpus-per-node=dummy:2 --ntasks-per-node=2 --cpus-per-task=3", 4, "0,1", "3"),
+        ("--gpus-per-node= --gres=gpu:dummy:2", 4, "0,1", "1"),
+        ("--exclusive", 2, "0", "32"),
+        ("--gpus-per-node=0 --cpus-per-task=4", 2, None, "4"),
+        ("--gpus-per-node= --ntasks-per-node=3 --cpus-per-task=2", 6, None, "2"),
+    ],
+)
+def test_ranks_follow_the_sbatch_flags(cluster, clone, flags, ranks, gpus, threads):
+    job = cluster.submit(clone, "--nodes=2", *flags.split(), "slurm/train.sh").ends("COMPLETED")
+    assert job.variable("SLURM_STEP_NUM_TASKS") == [str(ranks)] * ranks
+    assert job.variable("SLURMD_NODENAME") == sorted(["node1", "node2"] * (ranks // 2))
+    assert job.variable("CUDA_VISIBLE_DEVICES") == [gpus] * ranks
+    assert job.variable("OMP_NUM_THREADS") == [threads] * ranks
+
+
+@pytest.mark.parametrize("name", ["train", "eval"])
+def test_overrides_arrive_intact_from_outside_the_checkout(cluster, clone, tmp_path, name):
+    overrides = ["data.root=/a b/c=d.sh e", "network.dropout=[1,2]", "x='*'  \"$HOME\" `id` \\;"]
+    job = cluster.submit(tmp_path, *TWO_NODES, f"my clone/slurm/{name}.sh", *overrides)
+    expected = [str(clone / f"{name}.py"), *(DEFAULTS if name == "train" else []), *overrides]
+    assert job.ends("COMPLETED").arguments() == [expected] * 2
+    assert job.variable("PWD") == [str(tmp_path)] * 2
+
+
+def test_a_copy_outside_the_checkout_says_why_it_cannot_run(cluster, clone, tmp_path):
+    job = cluster.submit(tmp_path, *ONE_NODE, shutil.copy(clone / "slurm/train.sh", tmp_path))
+    assert "by its path in the checkout" in job.ends("FAILED").log()
+
+
+def test_the_site_file_reaches_the_ranks_even_with_no_environment_exported(cluster, clone):
+    (clone / "slurm/site.sh").write_text(
+        f"DNDFNET_PYTHON='{STAND_IN}'\n"
+        "DNDFNET_DATA='/the pack'\nDNDFNET_STAGE_DIR=/local\nMASTER_ADDR=node1-fast\n"
+    )
+    job = cluster.submit(clone, *TWO_NODES, "--export=SLURM_CONF", "slurm/train.sh")
+    assert job.ends("COMPLETED").variable("MASTER_ADDR") == ["node1-fast"] * 2
+    assert job.arguments()[0][-2:] == ["data.root=/the pack", "data.stage_dir=/local"]
+
+
+def test_without_a_data_path_no_rank_starts(cluster, clone):
+    job = cluster.submit(clone, *TWO_NODES, "slurm/train.sh", DNDFNET_DATA="").ends("FAILED")
+    assert "data.root=DIR" in job.log() and "DNDFNET_DATA" in job.log()
+    assert not job.arguments()
+
+
+@pytest.mark.parametrize(
+    ("flags", "tasks"), [([], 9), (["--array=3-5%2"], 3), (["--array=7"], 1)], ids=str
+)
+def test_the_tasks_of_an_array_cover_every_part(cluster, clone, flags, tasks):
+    job = cluster.submit(clone, NO_GPUS, *flags, "slurm/sweep.sh", "seed=1,2").ends("COMPLETED")
+    assert [arguments[-3:] for arguments in job.arguments()] == [
+        ["--multirun", f"--part={part}/{tasks}", "seed=1,2"] for part in range(tasks)
+    ]
+
+
+def test_an_array_with_gaps_is_refused(cluster, clone):
+    job = cluster.submit(clone, NO_GPUS, "--array=0,2", "slurm/sweep.sh", "seed=1,2,3")
+    assert "would leave combinations out" in job.ends("FAILED").log()
+
+
+def test_a_failed_run_is_not_requeued(cluster, clone):
+    job = cluster.submit(clone, *TWO_NODES, "slurm/train.sh", ON_START="exit 1")
+    assert job.ends("FAILED").field("ExitCode") == ["1:0"]
+
+
+def test_the_job_ends_when_one_rank_dies(cluster, clone):
+    dies = "((SLURM_PROCID)) && kill -KILL $$; idle"
+    job = cluster.submit(clone, *TWO_NODES, "slurm/train.sh", ON_START=dies, SLURM_WAIT="1")
+    assert "Requeueing" not in job.ends("FAILED").log()
+
+
+def test_scancel_lets_the_ranks_save_and_is_final(cluster, clone):
+    job = cluster.submit(clone, *TWO_NODES, "slurm/train.sh", ON_START="idle")
+    job.wait_for_ranks(2)
+    cluster.run("scancel", job.number)
+    assert len(job.ends("CANCELLED").records("saved")) == 2
+
+
+@pytest.fixture(scope="module")
+def interrupted(cluster, tmp_path_factory):
+    """Jobs that come back after a requeue. They are started together to share Slurm's delays."""
+    clone = fresh_clone(tmp_path_factory.mktemp("interrupted"))
+
+    def start(*flags, script="slurm/train.sh", **environment):
+        return cluster.submit(clone, *flags, script, **{"ON_START": "idle"} | environment)
+
+    jobs = {
+        "preemptible": start("-N1", "-ppreemptible", "-wnode1", "--gpus-per-node=2"),
+        "graceful": start("-N1", "-pgraceful", "-wnode2", "--gpus-per-node=2"),
+        "scontrol": start(*ONE_NODE),
+        # CONT is a warning that goes unheeded, as during a long evaluation.
+        "overrun": start(*ONE_NODE, "--signal=CONT", ON_RESTART="scancel $job; idle"),
+        "endless": start(*TWO_NODES, ON_START="save", ON_RESTART="save", DNDFNET_MAX_REQUEUES="1"),
+        "array": start(
+            NO_GPUS,
+            "--array=0-1",
+            script="slurm/sweep.sh",
+            ON_START="if ((SLURM_ARRAY_TASK_ID)); then save; fi",
+        ),
+    }
+    for name, ranks in {"preemptible": 2, "graceful": 2, "scontrol": 1, "overrun": 1}.items():
+        jobs[name].wait_for_ranks(ranks)
+    for node in ("node1", "node2"):
+        cluster.submit(clone, f"--nodelist={node}", "--gpus-per-node=2", "--wrap=true")
+    cluster.run("scontrol", "requeue", jobs["scontrol"].number)
+    cluster.run("scontrol", "update", f"job={jobs['overrun'].number}", "EndTime=now+2")
+    return jobs
+
+
+@pytest.mark.parametrize(("cause", "ranks"), [("preemptible", 2), ("graceful", 2), ("scontrol", 1)])
+def test_a_job_that_slurm_interrupts_saves_and_comes_back(interrupted, cause, ranks):
+    job = interrupted[cause].ends("COMPLETED", restarts=1)
+    assert len(job.records("saved")) == ranks
+    assert job.arguments() == job.arguments()[:1] * 2 * ranks
+    assert job.log().count("stand-in start 0") == job.log().count("stand-in start 1") == ranks
+
+
+def test_requeues_are_limited(interrupted):
+    job = interrupted["endless"].ends("FAILED", restarts=1)
+    assert "DNDFNET_MAX_REQUEUES is 1" in job.log()
+    assert len(job.records("saved")) == 4
+
+
+def test_a_task_of_an_array_requeues_only_itself(interrupted):
+    job = interrupted["array"].ends("COMPLETED", restarts=1)
+    assert [arguments[-1] for arguments in job.arguments()] == [
+        f"--part={part}/2" for part in (0, 1, 1)
+    ]
+
+
+def test_a_run_stopped_by_the_time_limit_ends_as_an_uninterrupted_one(cluster, clone, small):
+    overrides = ["experiment=demo", *small, "network.dropout=[0.1,0.2,0.3]"]
+    late = {"DNDFNET_PYTHON": str(HERE / "late_rank.sh"), "REAL_PYTHON": sys.executable}
+    job = cluster.submit(clone, "--nodes=2", "--time=60", "slurm/train.sh", *overrides, **late)
+
+    # While this job's first rank holds its port, a second job runs on the same hosts.
+    port = slurm_port(int(job.number))
+    job.wait_for(lambda: cluster.run("ss", "--listening", "--tcp", "-H", f"sport = {port}"))
+    cluster.run("scontrol", "update", f"job={job.number}", "TimeLimit=5")
+    expected = clone / "one go=yes"
+    arguments = ["--nodes=2", "slurm/train.sh", *overrides, f"run_dir={expected}"]
+    cluster.submit(clone, *arguments, DNDFNET_PYTHON=sys.executable).ends("COMPLETED")
+    (clone / "go").touch()
+
+    log = job.ends("COMPLETED", restarts=1).log()
+    assert "Stopped and saved at step 1" in log and "Continuing from step 1" in log
+    (run,) = (clone / "runs").iterdir()
+    assert_same_run(run, expected)
+    assert report(run)["images"] == 5
+    assert report(run)["heads"] == report(expected)["heads"]
+    assert (run / "eval" / "report.html").exists()
+
+
+def test_a_sweep_trains_each_combination_once(cluster, clone, small):
+    sweep = ["slurm/sweep.sh", "experiment=demo", *small, "forest.depth=2,3", "forest.trees=1,2"]
+    real = {"DNDFNET_PYTHON": sys.executable}
+    cluster.submit(clone, NO_GPUS, "--array=0-1", *sweep, **real).ends("COMPLETED")
+
+    runs = sorted(clone.glob("runs/*/*"))
+    forests = [RunDir(run).read_config().forest for run in runs]
+    shapes = sorted((forest.depth, forest.trees) for forest in forests)
+    assert shapes == [(2, 1), (2, 2), (3, 1), (3, 2)]
+    assert [(len(metrics(run)), report(run)["images"]) for run in runs] == [(6, 5)] * 4
+
+    again = cluster.submit(clone, NO_GPUS, "--array=0", *sweep, **real).ends("COMPLETED")
+    assert again.log().count("is already finished") == 4
+    assert [len(RunDir(run).read_provenance()["starts"]) for run in runs] == [1] * 4
+
+    expected = report(runs[0])
+    shutil.rmtree(runs[0] / "eval")
+    cluster.submit(clone, *ONE_NODE, "slurm/eval.sh", f"run={runs[0]}", **real).ends("COMPLETED")
+    assert report(runs[0])["heads"] == expected["heads"]
+
+
+def test_a_job_that_overruns_its_time_limit_comes_back_until_it_is_cancelled(interrupted):
+    job = interrupted["overrun"].ends("CANCELLED", restarts=1)
+    assert "DUE TO TIME LIMIT" in job.log()

@@ -1,0 +1,58 @@
+"""Without sbatch the job scripts only check their settings, which needs no Slurm."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def check(clone, script, *overrides, **environment):
+    environment = {"PATH": os.environ["PATH"], "DNDFNET_PYTHON": sys.executable} | environment
+    command = ["bash", clone / "slurm" / script, *overrides]
+    return subprocess.run(command, cwd=clone, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("script", "overrides"),
+    [
+        ("train.sh", ["data.root=/imagenet"]),
+        ("train.sh", ["experiment=demo"]),
+        ("sweep.sh", ["data.root=/imagenet", "forest.depth=10,12"]),
+    ],
+)
+def test_valid_settings_start_nothing(clone, script, overrides):
+    done = check(clone, script, *overrides)
+    assert done.returncode == 0, done.stderr
+    assert "Nothing was submitted" in done.stdout
+    assert not (clone / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "overrides", "environment", "advice"),
+    [
+        ("train.sh", [], {}, "DNDFNET_DATA"),
+        ("train.sh", ["experiment=demo", "experiment=tiny"], {}, "DNDFNET_DATA"),
+        ("train.sh", ["experiment=demo", "forest.dept=3"], {}, "Did you mean forest.depth"),
+        ("train.sh", [], {"DNDFNET_PYTHON": ""}, "make install"),
+        ("sweep.sh", ["experiment=demo,tiny"], {"DNDFNET_DATA": "/imagenet"}, "its own images"),
+        ("eval.sh", ["run=somewhere"], {}, "put sbatch before"),
+    ],
+)
+def test_a_refusal_says_what_to_do(clone, script, overrides, environment, advice):
+    done = check(clone, script, *overrides, **environment)
+    assert done.returncode == 1
+    assert advice in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("override", "wanted"),
+    [("experiment=tiny", True), ("experiment=demo", False), ("data.root=/mine", False)],
+)
+def test_the_sites_images_go_only_to_runs_that_have_none(clone, override, wanted):
+    echo = clone / "echo"
+    echo.write_text('#!/bin/sh\necho "$@" >&2\n')
+    echo.chmod(0o755)
+    done = check(clone, "train.sh", override, DNDFNET_PYTHON=str(echo), DNDFNET_DATA="/imagenet")
+    assert done.stderr.split()[-1] == override
+    assert ("data.root=/imagenet" in done.stderr) == wanted
