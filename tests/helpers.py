@@ -17,7 +17,7 @@ REPOSITORY = Path(__file__).parents[1]
 # A real network that takes a step in milliseconds.
 SMALL = [
     "device=cpu",
-    "backbone.name=test_convnet",
+    "backbone.name=test_resnet",
     "forest.trees=2",
     "forest.depth=3",
     "forest.split_inputs=12",
@@ -27,14 +27,11 @@ SMALL = [
     "train.micro_batch_size=4",
     "train.eval_train_images=4",
 ]
-# GoogLeNet as published: no batch norm, so ranks and micro-batches change only the rounding.
+# Without batch norm, ranks and micro-batches change only the rounding.
 NO_BATCH_NORM = [
-    "backbone.name=googlenet",
-    "backbone.batch_norm=false",
+    "backbone.name=test_convnext",
     "network.normalize_features=false",
-    "train.lr=1e-4",
-    "train.clip_norm=10",
-    "forest.init_scale=0.1",
+    "train.lr=0.002",
 ]
 
 
@@ -44,12 +41,12 @@ class Outcome:
     output: str
 
 
-def command(name, *arguments):
+def command(name, *arguments, signals=False):
     """Run dndfnet-NAME in this process. Anything that would print a traceback raises."""
     main, output = import_module(f"dndfnet.cli.{name}").main, io.StringIO()
     with (
         mock.patch.object(sys, "argv", [f"dndfnet-{name}", *map(str, arguments)]),
-        mock.patch("signal.signal"),
+        contextlib.nullcontext() if signals else mock.patch("signal.signal"),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):

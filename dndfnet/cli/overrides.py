@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -103,7 +104,7 @@ def composed(
     """Plain values from a config in conf/, with paths made absolute."""
     with initialize_config_module("dndfnet.conf", version_base="1.3"):
         try:
-            known = flatten(cast(dict, OmegaConf.to_container(compose(config_name))))
+            known = _known_keys(config_name)
             for override in overrides:
                 _require_known(override, known, _GROUPS if config_name == "config" else ())
             config = compose(config_name, [str(override.input_line) for override in overrides])
@@ -121,6 +122,11 @@ def checked(kind: type[S], values: dict[str, Any]) -> S:
     except ValidationError as error:
         first_of_each_key = {_key(problem): problem for problem in reversed(error.errors())}
         raise UserError("\n".join(map(_complaint, first_of_each_key.values()))) from error
+
+
+@cache
+def _known_keys(config_name: str) -> list[str]:
+    return list(flatten(cast(dict, OmegaConf.to_container(compose(config_name)))))
 
 
 def _key(problem: Any) -> str:

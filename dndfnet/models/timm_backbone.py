@@ -1,5 +1,6 @@
 """Any timm model as a backbone."""
 
+import difflib
 from typing import Any
 
 import timm
@@ -14,7 +15,7 @@ from dndfnet.models.backbone import Backbone
 def create_timm_model(name: str, image_size: int | None, **options: Any) -> Any:
     """`image_size` resizes models that are built for one size of input, such as transformers."""
     if not timm.is_model(name):
-        similar = ", ".join(timm.list_models(f"{name[:5]}*")[:5])
+        similar = ", ".join(difflib.get_close_matches(name, timm.list_models()))
         raise UserError(
             f"timm has no model named {name!r}. "
             + (f"Similar names: {similar}." if similar else "timm.list_models() lists them.")

@@ -34,7 +34,7 @@ def summarize(run: Entry, baseline: Entry | None) -> Report:
         "baseline": baseline and _side(baseline),
         "comparison": baseline and _comparison(run, baseline),
         "per_class": _per_class(run, baseline),
-        "not_comparable_because": _obstacles(result),
+        "not_comparable_because": obstacles(result),
         "published": [row._asdict() for row in published.TABLE_2],
     }
     report["comparable"] = not report["not_comparable_because"]
@@ -164,7 +164,7 @@ def _per_class(run: Entry, baseline: Entry | None) -> list[dict[str, Any]]:
     ]
 
 
-def _obstacles(result: Result) -> list[str]:
+def obstacles(result: Result) -> list[str]:
     """Why these errors cannot be set beside the published ones."""
     images, classes = len(result.labels), result.about.classes
     reasons = []

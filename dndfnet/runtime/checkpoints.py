@@ -31,6 +31,10 @@ class DamagedCheckpoint(UserError):
     pass
 
 
+def _damaged(path: Path, cause: Exception) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"The checkpoint {path} is damaged ({cause}).")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -50,7 +54,7 @@ class Checkpoint:
         except (PermissionError, FileNotFoundError) as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from error
         except (zipfile.BadZipFile, OSError, EOFError, KeyError, ValueError, RuntimeError) as error:
-            raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({error}).") from error
+            raise _damaged(path, error) from error
         if version != FORMAT_VERSION:
             raise UserError(
                 f"{path} has checkpoint format {version}, and this dndfnet reads up to "
@@ -66,7 +70,10 @@ class Checkpoint:
     def load_into(self, tensors: Mapping[str, Tensor]) -> None:
         with np.load(self.path, allow_pickle=False) as archive:
             for name, tensor in tensors.items():
-                stored = archive.get(name)
+                try:
+                    stored = archive.get(name)
+                except ValueError as error:
+                    raise _damaged(self.path, error) from error
                 if stored is None or stored.shape != tensor.shape:
                     raise UserError(
                         f"{self.path} does not fit this network: it has no {name} of shape "

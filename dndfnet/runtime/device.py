@@ -1,5 +1,6 @@
 """The device that a rank computes on: choosing it, trying it, and how much memory it has."""
 
+import logging
 import os
 import platform
 from contextlib import AbstractContextManager
@@ -11,9 +12,18 @@ import torch
 
 from dndfnet.errors import UserError
 
+log = logging.getLogger(__name__)
+
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "auto" and not torch.cuda.is_available():
+        if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
+            log.warning(
+                f"This job has GPUs, but torch {torch.__version__} cannot use them, so it runs on "
+                "CPUs. Install a torch build that suits the driver that `nvidia-smi` shows."
+            )
         return torch.device("cpu")
     visible = torch.cuda.device_count()
     index = torch.device(name).index if ":" in name else None

@@ -1,0 +1,95 @@
+"""Peak resident memory and time of real runs at 1000 classes, beside the planner's estimate.
+
+Each covers a whole process: start-up, the steps, scoring and saving. The images are generated.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.runs import REPOSITORY
+from dndfnet.cli.overrides import run_config
+from dndfnet.runtime.metrics_log import read_metrics
+from dndfnet.runtime.run_dir import RunDir
+from dndfnet.training.planner import GIB, make_plan
+
+CLASSES = 1000
+COMMON = ["device=cpu", "wandb.mode=disabled", "data.workers=0", "train.eval_train_images=0"]
+ONE_STEP = ["experiment=paper", "train.max_steps=1"]
+CASES = {  # training images, and overrides
+    "share": (8334, [*ONE_STEP, "cluster=k40"]),
+    "whole": (
+        100_000,
+        [*ONE_STEP, "data.image_size=32", "forest.depth=10", "train.micro_batch_size=250"],
+    ),
+    "modern": (1000, ["experiment=modern", "train.batch_size=64", "train.max_steps=3"]),
+    "baseline": (1000, ["experiment=baseline", "train.max_steps=3"]),
+}
+
+
+def write_images(folder: Path, count: int) -> None:
+    """A smooth random picture for each class, linked as often as needed."""
+    for number in range(count):
+        path = folder / f"{number % CLASSES:03d}" / f"{number // CLASSES}.jpg"
+        if number >= CLASSES:
+            path.hardlink_to(path.with_name("0.jpg"))
+            continue
+        colours = np.random.default_rng(number).integers(256, size=(4, 4, 3), dtype=np.uint8)
+        Image.fromarray(colours).resize((100, 100)).save(encoded := io.BytesIO(), "JPEG")
+        path.parent.mkdir(parents=True)
+        path.write_bytes(encoded.getvalue())
+
+
+def measured(program: str, *arguments: str) -> tuple[float, float]:
+    """Peak resident GiB, and seconds."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, REPOSITORY / program, *arguments])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{program} failed.")
+    return usage.ru_maxrss * 1024 / GIB, time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument(
+        "--score", type=int, nargs="*", default=[], help="then run eval.py on this many images"
+    )
+    arguments = parser.parse_args()
+    images, overrides = CASES[arguments.case]
+    with tempfile.TemporaryDirectory() as name:
+        data, run = Path(name, "data"), RunDir(Path(name, "run"))
+        write_images(data / "train", images)
+        write_images(data / "val", 256)
+        places = [f"data.root={data}", f"data.cache_dir={name}/cache", f"run_dir={run.path}"]
+        overrides = [*overrides, *COMMON, *places]
+        peak, seconds = measured("train.py", *overrides)
+        plan = make_plan(run_config(overrides), images, CLASSES, ranks=1, on_gpu=False)
+        planned, step = plan.memory_bytes / GIB, list(read_metrics(run.metrics_file))[-1]
+        batch = min(images, plan.order.config.batch_size)
+        print(
+            f"\n{arguments.case}: peak {peak:.2f} GiB, planned {planned:.2f} "
+            f"({planned / peak - 1:+.0%}); a step of {batch:,} images "
+            f"{batch / step['images_per_second']:.1f} s, the process {seconds:.0f} s",
+            {key: share for key, share in step.items() if key.startswith("time_share")},
+            flush=True,
+        )
+        for count in arguments.score:
+            write_images(val := Path(name, f"val{count}"), count)
+            peak, seconds = measured("eval.py", f"run={run.path}", f"data.val_root={val}")
+            print(
+                f"\neval.py on {count:,} images: peak {peak:.3f} GiB, {seconds:.0f} s", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""What a user gets from a wheel and from the docs."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from tests.helpers import REPOSITORY, report
+
+
+def test_an_installed_copy_is_whole_and_runs_the_demo_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("dndfnet", "conf"):
+        shutil.copytree(REPOSITORY / name, source / name, ignore=lambda *_: ["__pycache__"])
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, source)
+    expected = [path.relative_to(source) for path in source.glob("dndfnet/**/*.*")]
+    expected += ["dndfnet" / path.relative_to(source) for path in source.glob("conf/**/*.*")]
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--no-index", "--target", site, source], check=True)
+    shutil.rmtree(source)
+    assert [path for path in expected if not (site / path).exists()] == []
+
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "check": True}
+    subprocess.run([site / "bin/dndfnet-train", "train.max_steps=1"], **outside)
+    subprocess.run([site / "bin/dndfnet-eval"], **outside)
+    found = report(tmp_path / "runs/demo")
+    assert (found["images"], found["runs"][0]["scored"]["commit"]) == (364, None)
+
+
+def test_the_loop_in_the_docs_learns():
+    page = (REPOSITORY / "docs/forest.md").read_text()
+    variables = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], variables)
+    assert variables["error"] < 0.1
+
+
+def test_the_docs_name_only_functions_and_files_that_exist():
+    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
+        text = page.read_text()
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, target in re.findall(r"\[`(?:\w+\.)?(\w+)`\]\(([^)]+\.py)\)", text):
+            source = (page.parent / target).read_text()
+            assert re.search(rf"(def|class) {name}\b", source), f"{target} has no {name}"

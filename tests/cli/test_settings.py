@@ -1,0 +1,93 @@
+import re
+
+import pytest
+import yaml
+
+from dndfnet.cli.overrides import run_config, sweep_configs
+from dndfnet.config.run import differences
+from dndfnet.evaluation import published
+from tests.helpers import REPOSITORY, refusal, succeed
+
+EXPERIMENTS = ["demo", "tiny", "modern", "paper", "baseline"]
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+@pytest.mark.parametrize("cluster", ["auto", "k40", "gpu", "cpu"])
+def test_the_control_differs_only_in_its_head(experiment, cluster):
+    forest, softmax = (
+        run_config([f"experiment={experiment}", f"cluster={cluster}", f"head={head}"])
+        for head in ("forest", "softmax")
+    )
+    assert differences(forest, softmax) == {"head": ("forest", "softmax")}
+    assert forest.backbone.taps == 3
+
+
+@pytest.mark.parametrize("experiment", ["paper", "baseline"])
+def test_the_published_experiments_mark_every_setting_and_depart_from_nothing(experiment):
+    lines = (REPOSITORY / "conf" / "experiment" / f"{experiment}.yaml").read_text().splitlines()
+    settings = [line for line in lines if re.match(r" *(?!experiment)\w+: [^#]", line)]
+    assert len(settings) > 25
+    assert [line for line in settings if not re.search("# (published|assumed)", line)] == []
+    config = run_config([f"experiment={experiment}"])
+    assert published.departures(config, published.TRAINING_IMAGES) == {}
+
+
+def test_k40_means_float32_in_12_gb():
+    config = run_config(["experiment=paper", "cluster=k40"])
+    assert config.precision == "float32"
+    assert config.cluster.memory_gib * 2**30 == pytest.approx(12e9, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"),
+    [
+        ("forest.depth=40", "forest.depth=40 .* 20"),
+        ("forest.trees=0", "forest.trees=0 .* 1"),
+        ("forest.depht=3", "forest.depht.*Did you mean forest.depth"),
+        ("+forest.colour=3", "forest.colour"),
+        ("train.batch_size=-5", "train.batch_size=-5"),
+        ("train.batch_size=100,000", "without commas"),
+        ("train.lr=nan", "train.lr=nan"),
+        ("forest.depth=true", "forest.depth"),
+        ("network.dropout=[1,0,0]", "network.dropout"),
+        ("experiment=papre", "baseline, demo"),
+        ("data=/somewhere", "data.root=DIR"),
+        ("data.root=/no/such/folder", "/no/such/folder does not exist"),
+        ("experiment=paper", "data.root=DIR"),
+        ("backbone.name=resnet19", "no model named 'resnet19'.*resnet"),
+        ("backbone.pretrained=true", "no pretrained weights for googlenet"),
+        ("backbone.init_from=/no/such/run", "/no/such/run does not exist"),
+        ("device=cuda:7", "device=cpu"),
+        ("depth", "key=value"),
+        ("--depth=3", "no option --depth"),
+    ],
+)
+def test_bad_input_gets_a_short_message(argument, named, tmp_path):
+    message = refusal("train", argument, f"run_dir={tmp_path}").partition("error: ")[2]
+    assert re.search(named, message), message
+    assert len(message) < 300
+    assert not (tmp_path / "config.yaml").exists()
+
+
+@pytest.mark.parametrize("path", ["/a b/c=d", "/données/[1,2]", "/it's/a\\b", "/x/100"])
+def test_paths_need_no_quotes(path):
+    assert run_config([f"run_dir={path}", f"data.root={path}"]).data.root == path
+
+
+def test_the_default_run_directory_follows_what_the_run_computes():
+    def folder(*overrides):
+        return run_config(overrides).run_dir
+
+    assert folder().endswith("/runs/demo")
+    assert folder("seed=1", "head=softmax") == folder("head=softmax", "data.workers=3", "seed=1")
+    variants = [[], ["seed=1"], ["data.root=/a"], ["data.root=/b"], ["network.dropout=[0,0,0]"]]
+    assert len({folder(*variant) for variant in variants}) == len(variants)
+
+
+def test_a_sweep_has_a_folder_for_each_combination_and_its_parts_cover_it():
+    sweep = ["forest.depth=2,3", "train.epochs=1,2,3"]
+    folders = {config.run_dir for config in sweep_configs(sweep)}
+    assert len(folders) == 6
+    parts = [succeed("train", "--cfg", "-m", f"--part={part}/4", *sweep) for part in range(4)]
+    found = [config["run_dir"] for part in parts for config in yaml.safe_load_all(part)]
+    assert sorted(found) == sorted(folders)

@@ -1,0 +1,223 @@
+"""eval.py's numbers against the same models applied by hand, and the models that users keep."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors import safe_open
+from torchvision.transforms import v2
+
+import dndfnet
+from dndfnet.data.class_names import imagenet_classes
+from dndfnet.evaluation.examples import likeliest_path
+from tests.data.layout_writers import LAYOUTS, small_set
+from tests.helpers import (
+    SMALL,
+    checkpoints,
+    command,
+    metrics,
+    refusal,
+    report,
+    succeed,
+    write_class_folders,
+)
+
+
+@pytest.fixture(scope="module")
+def trained(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    for name, overrides in {
+        "forest": ["checkpoint.every_steps=3", "forest.inputs_per=node"],
+        "reseeded": ["seed=1", "forest.inputs_per=node", "train.micro_batch_size=1"],
+        "softmax": ["head=softmax", "network.predict=last"],
+    }.items():
+        succeed("train", *small, *overrides, f"run_dir={folder / name}")
+    return folder
+
+
+@pytest.fixture
+def runs(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "runs")
+
+
+def validation(pictures):
+    files = sorted(pictures.glob("val/*/*.png"))
+    return files, torch.tensor([int(file.name[0]) for file in files])
+
+
+def probabilities(model, files):
+    return model(torch.stack([model.preprocess(Image.open(file)) for file in files])).exp()
+
+
+def assert_scores(found, expected, labels):
+    assert found["top1_error"] == pytest.approx(100 * (expected.argmax(1) != labels).float().mean())
+    assert found["log_loss"] == pytest.approx(-expected[range(5), labels].log().mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "predictor"), [("forest", "mean"), ("softmax", "head2")])
+def test_the_report_agrees_with_training_and_with_the_model(runs, pictures, name, predictor):
+    output = succeed("eval", f"run={runs / name}")
+    found, last = report(runs / name), metrics(runs / name)[-1]
+    assert (found["format_version"], found["images"]) == (1, 5)
+    assert f"{predictor} (predicts)" in output
+    assert found["heads"] == {
+        head: {f"top{k}_error": last[f"held_out_top{k}_error/{head}"] for k in (1, 5)}
+        for head in ("head0", "head1", "head2")
+    }
+    assert found["log_loss"] == found["predictors"][predictor]["log_loss"] == last["held_out_loss"]
+    files, labels = validation(pictures)
+    assert_scores(found, probabilities(dndfnet.load(runs / name), files), labels)
+
+
+def test_the_error_by_trees_is_that_of_a_forest_cut_short(runs, pictures):
+    succeed("eval", f"run={runs / 'forest'}")
+    model, (files, labels) = dndfnet.load(runs / "forest"), validation(pictures)
+    (stored,) = (runs / "forest/eval/results").iterdir()
+    for trees in (2, 1):
+        for head in model.network.heads:
+            del head.forest.trees[trees:]
+        expected = probabilities(model, files)[range(5), labels]
+        assert np.load(stored)[f"trees{trees}/probability"] == pytest.approx(expected, rel=1e-4)
+    assert [point["trees"] for point in report(runs / "forest")["by_trees"]] == [1, 2]
+
+
+def test_ten_crops_average_torchvisions(runs, pictures):
+    succeed("eval", f"run={runs / 'forest'}", "crops=10")
+    model, (files, labels) = dndfnet.load(runs / "forest"), validation(pictures)
+    crop = v2.Compose([v2.Resize(36), v2.PILToTensor(), v2.TenCrop(32)])
+    means = [model(torch.stack(crop(Image.open(file)))).exp().mean(0) for file in files]
+    assert_scores(report(runs / "forest"), torch.stack(means), labels)
+
+
+def test_an_ensemble_averages_its_members_and_gives_their_spread(runs, pictures):
+    members = [runs / "forest", runs / "reseeded"]
+    arguments = f"run=[{members[0]},{members[1]}]"
+    succeed("eval", arguments)
+    found = json.loads((members[0] / "eval/ensemble/report.json").read_text())
+    files, labels = validation(pictures)
+    assert_scores(found, sum(probabilities(dndfnet.load(m), files) for m in members) / 2, labels)
+    errors = [metrics(member)[-1]["held_out_top1_error"] for member in members]
+    expected = {"mean": np.mean(errors), "deviation": np.std(errors, ddof=1)}
+    assert found["across_runs"]["top1_error"] == pytest.approx(expected)
+    assert "Scoring" not in succeed("eval", arguments)
+    assert "network.predict" in refusal("eval", f"run=[{members[0]},{runs / 'softmax'}]")
+
+
+def test_any_checkpoint_can_be_chosen(runs):
+    run = runs / "forest"
+    for arguments in ([f"run={run}", "checkpoint=3"], [f"run={checkpoints(run)[0]}"]):
+        succeed("eval", *arguments)
+        assert report(run)["log_loss"] == metrics(run)[2]["held_out_loss"]
+        assert "only at step 3 of 6" in report(run)["verdict"]
+    assert "step-00000003" in refusal("eval", f"run={run}", "checkpoint=4")
+
+
+def test_a_baseline_is_scored_once_and_compared_without_the_images(runs, pictures, tmp_path):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    pair = [f"run={runs / 'forest'}", f"baseline={runs / 'softmax'}", f"data.root={data}"]
+    assert succeed("eval", *pair).count("Scoring") == 2
+    first = report(runs / "forest")
+    assert first["baseline"]["log_loss"] == report(runs / "softmax")["log_loss"]
+    assert set(first["comparison"]["settings"]) == {"head", "network.predict"}
+    assert first["comparison"]["means"] is not None
+    shutil.rmtree(data)
+    assert "Scoring" not in succeed("eval", *pair)
+    assert report(runs / "forest") == first
+
+
+def test_changed_images_are_scored_again_and_an_unreadable_one_is_an_error(
+    runs, pictures, tmp_path
+):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    arguments = [f"run={runs / 'forest'}", f"data.root={data}"]
+    succeed("eval", *arguments)
+    (data / "val/red/2_0.png").write_bytes(b"broken")
+    assert "2_0.png is unreadable" in succeed("eval", *arguments)
+    found = report(runs / "forest")
+    assert (found["images"], found["top5_error"], len(found["unreadable"])) == (5, 20, 1)
+
+
+def test_runs_on_different_images_or_classes_are_refused(runs, small, tmp_path):
+    other = write_class_folders(tmp_path / "other", val=(3,))
+    succeed("train", *small, f"data.root={other}", f"run_dir={runs}/other")
+    assert "different images" in refusal("eval", f"run={runs}/forest", f"baseline={runs}/other")
+    foreign = write_class_folders(tmp_path / "foreign", classes=("cat", "dog"))
+    assert "classes" in refusal("eval", f"run={runs}/forest", f"data.root={foreign}")
+
+
+def test_every_layout_gives_the_same_report(tmp_path):
+    roots = {name: tmp_path / name for name in LAYOUTS}
+    for name, root in roots.items():
+        LAYOUTS[name](root, small_set())
+    run, first = tmp_path / "run", next(iter(roots.values()))
+    succeed("train", *SMALL, f"data.root={first}", f"run_dir={run}")
+    succeed("data", "pack", f"data.root={first}", f"out={tmp_path}/pack")
+    found = []
+    for root in [*roots.values(), tmp_path / "pack"]:
+        assert "Scoring" in succeed("eval", f"run={run}", f"data.root={root}")
+        found.append(report(run))
+        del found[-1]["runs"][0]["scored"]
+    assert len(found) > 8
+    assert all(each == found[0] for each in found)
+
+
+def test_a_timm_classifier_scores_as_through_its_own_transform(tmp_path, monkeypatch):
+    """The weights are random and stand in for a download; the rest is the real path."""
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet").eval()
+    torch.nn.init.normal_(model.get_classifier().weight)
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: model)
+    monkeypatch.chdir(tmp_path)
+    data = write_class_folders(tmp_path / "data", list(imagenet_classes())[10:13], train=0)
+    succeed("eval", "timm=test_resnet", f"data.root={data / 'val'}", "data.workers=0")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    files, _ = validation(data)
+    expected = model(torch.stack([transform(Image.open(file)) for file in files])).topk(5).indices
+    (stored,) = Path("runs/timm_test_resnet/eval/results").iterdir()
+    assert np.load(stored)["top_classes"].tolist() == expected.tolist()
+    assert np.load(stored)["labels"].tolist() == [10, 10, 11, 11, 12]
+    assert report("runs/timm_test_resnet")["runs"][0]["pretraining"]
+
+
+def test_the_likeliest_path_multiplies_out_to_its_leaf():
+    torch.manual_seed(0)
+    forest, features = dndfnet.Forest(4, 3, trees=1, depth=5, init_scale=3), torch.randn(1, 4)
+    path = likeliest_path(forest.trees[0], forest.trees[0].splits(features)[0].detach())
+    mu = forest.routing(features, 0)[0].detach()
+    assert path["leaf"] == mu.argmax()
+    assert np.prod([share for _, share in path["turns"]]) == pytest.approx(mu.max(), rel=1e-4)
+
+
+def test_an_exported_model_predicts_as_the_run_in_a_fresh_process(runs, pictures, tmp_path):
+    out, (files, _) = tmp_path / "kept" / "model.safetensors", validation(pictures)
+    succeed("export", f"run={runs / 'forest'}", f"out={out}")
+    expected = probabilities(dndfnet.load(runs / "forest"), files)
+    shutil.rmtree(runs)
+    with safe_open(out, "pt") as file:
+        assert not [name for name in list(file.keys()) if "momentum" in name or "online" in name]
+    program = (
+        "import sys, json, torch, dndfnet; from PIL import Image; m = dndfnet.load(sys.argv[1]);"
+        "x = torch.stack([m.preprocess(Image.open(f)) for f in sys.argv[2:]]);"
+        "print(json.dumps([m.class_names, m(x / 255).exp().tolist()]))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, out, *files], cwd=out.parent)
+    names, found = json.loads(output)
+    assert names == ["blue", "green", "red"]
+    torch.testing.assert_close(torch.tensor(found), expected)
+
+    (broken := tmp_path / "broken.jpg").write_bytes(b"")
+    outcome = command("predict", out, pictures / "val", broken)
+    assert outcome.status == 1
+    assert "broken.jpg is unreadable" in outcome.output
+    for file, row in zip(files, expected, strict=True):
+        assert f"{file}\n  {row.max():6.1%}  {names[row.argmax()]}" in outcome.output
+
+    out.write_bytes(out.read_bytes()[:-100])
+    assert "Export it again" in refusal("predict", out, files[0])
