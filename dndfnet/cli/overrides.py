@@ -94,6 +94,7 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
                 f"Cannot read {argument!r}: {str(error).splitlines()[0]}. "
                 f"""Quote unusual text for Hydra, as in "{key}='…'"."""
             ) from error
+        overrides.pop(override.key_or_group, None)
         overrides[override.key_or_group] = override
     return list(overrides.values())
 

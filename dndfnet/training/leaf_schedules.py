@@ -45,6 +45,7 @@ class LeafSchedule:
         settings, device, group = self.config.forest, self.ranks.device, self.ranks.group
         cache_bytes = int(settings.routing_cache_gib * 2**30)
         features = [[torch.empty(0, width, device=device)] for width in self.network.widths]
+        self.network.train()  # scoring leaves it in eval mode
         label_parts = [torch.empty(0, dtype=torch.int64)]
         with autocast(device, self.config.precision):
             for batch in batches:

@@ -58,11 +58,10 @@ def make_plan(config: Config, images: int, classes: int, ranks: int, on_gpu: boo
     needs = [Need("the runtime", _RUNTIME_BYTES, ""), *state, *peak]
     if not on_gpu:
         needs += shapes.decoded_images()
-    network = shapes.network
     return Plan(
         order=SampleOrder(images, config.train),
-        parameters=sum(parameter.numel() for parameter in network.parameters()),
-        leaf_probabilities=sum(tree.leaves.numel() for tree in network.trees),
+        parameters=shapes.parameter_bytes() // _FLOAT,
+        leaf_probabilities=shapes.trees * shapes.table // _FLOAT,
         needs=[need for need in needs if need.size],
         checkpoint_bytes=sum(need.size for need in state),
         traffic_bytes=shapes.traffic(),
@@ -99,13 +98,20 @@ class _Shapes:
 
     def __init__(self, config: Config, images: int, classes: int, ranks: int) -> None:
         self.config, self.images, self.classes, self.ranks = config, images, classes, ranks
+        # One tree stands for each forest, and the counts below scale it up.
+        one_tree = config.model_copy(
+            update={"forest": config.forest.model_copy(update={"trees": 1})}
+        )
         with torch.random.fork_rng(devices=[]):
-            self.network = Network(config, classes, head_device="meta")
+            self.network = Network(one_tree, classes, head_device="meta")
+        self.forest_size = config.forest.trees if self.network.trees else 1
+        self.active_in_a_forest = self.forest_size if config.forest.trees_per_step == "all" else 1
+        self.trees = len(self.network.trees) * self.forest_size
+        self.active_trees = len(self.network.trees) * self.active_in_a_forest
         self.batch = min(config.train.batch_size, images)
         self.share = -(-self.batch // ranks)
         self.micro_batch = -(-self.share // -(-self.share // config.train.micro_batch_size))
         self.schedule = config.forest.leaf_schedule if self.network.trees else None
-        self.active_trees = [tree for head in self.network.heads for tree in head.active_trees]
         # One sample's μ in one tree, and one tree's π.
         self.route = _FLOAT * 2**config.forest.depth if self.network.trees else 0
         self.table = self.route * classes
@@ -116,11 +122,21 @@ class _Shapes:
         ]
         self.activations = self._saved_for_one_image()
 
+    def parameter_bytes(self) -> int:
+        of_heads = _size(self.network.classifiers.parameters())
+        return _size(self.network.parameters()) + (self.forest_size - 1) * of_heads
+
+    def gradient_bytes(self) -> int:
+        of_heads = _size(self.network.classifiers.parameters())
+        return _size(self.network.shared_parameters()) + self.active_in_a_forest * of_heads
+
     def state(self) -> list[Need]:
         network, copies = self.network, 2 if self.config.train.momentum else 1
-        tables = len(network.trees) * self.table
-        heads = _size(network.classifiers.state_dict().values()) - tables
-        heads += (copies - 1) * _size(network.classifiers.parameters())
+        tables = self.trees * self.table
+        heads = _size(network.classifiers.buffers()) + copies * _size(
+            network.classifiers.parameters()
+        )
+        heads = self.forest_size * heads - tables
         below = _size(
             [*network.backbone.state_dict().values(), *network.necks.state_dict().values()]
         )
@@ -135,7 +151,7 @@ class _Shapes:
 
     def gradient_pass(self) -> list[Need]:
         one_tree = self.config.forest.trees_per_step == "one"
-        logits = self.micro_batch * self.route * len(self.network.heads[0].active_trees)
+        logits = self.micro_batch * self.route * self.active_in_a_forest
         return [
             Need(
                 "activations",
@@ -144,7 +160,7 @@ class _Shapes:
             ),
             Need(
                 "gradients",
-                _size(self.network.active_parameters())
+                self.gradient_bytes()
                 + (2 * sum(self.matrices) if one_tree else max(self.matrices)),
                 "forest.depth",
             ),
@@ -185,16 +201,16 @@ class _Shapes:
 
     def traffic(self) -> int:
         """A ring all-reduce sends twice its payload, and a gather or exchange once."""
-        reduced, moved = _size(self.network.active_parameters()), 0.0
+        reduced, moved = self.gradient_bytes(), 0.0
         features = _FLOAT * sum(self.network.widths)
         fit = self.config.forest.leaf_iterations * 2 * self.route + self.table
         if self.schedule == "online":
             present = self.classes * (1 - (1 - 1 / self.classes) ** self.batch)
-            reduced += int(len(self.active_trees) * present * self.route)
+            reduced += int(self.active_trees * present * self.route)
         elif self.schedule == "batch":
-            moved = self.share * features + len(self.active_trees) * fit
+            moved = self.share * features + self.active_trees * fit
         elif self.schedule == "epoch":
-            moved = self.share * features + len(self.network.trees) * fit * self.batch / self.images
+            moved = self.share * features + self.trees * fit * self.batch / self.images
         return int((2 * reduced + moved) * (self.ranks - 1) / self.ranks)
 
     def _routing(self, samples: int) -> int:

@@ -57,8 +57,10 @@ def probabilities(model, files):
 
 
 def assert_scores(found, expected, labels):
-    assert found["top1_error"] == pytest.approx(100 * (expected.argmax(1) != labels).float().mean())
-    assert found["log_loss"] == pytest.approx(-expected[range(5), labels].log().mean(), rel=1e-4)
+    assert found["top1_error"] == pytest.approx(100 * (expected.argmax(1) != labels).numpy().mean())
+    assert found["log_loss"] == pytest.approx(
+        -expected[range(5), labels].log().mean().item(), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(("name", "predictor"), [("forest", "mean"), ("softmax", "head2")])
@@ -83,7 +85,7 @@ def test_the_error_by_trees_is_that_of_a_forest_cut_short(runs, pictures):
     for trees in (2, 1):
         for head in model.network.heads:
             del head.forest.trees[trees:]
-        expected = probabilities(model, files)[range(5), labels]
+        expected = probabilities(model, files)[range(5), labels].numpy()
         assert np.load(stored)[f"trees{trees}/probability"] == pytest.approx(expected, rel=1e-4)
     assert [point["trees"] for point in report(runs / "forest")["by_trees"]] == [1, 2]
 
@@ -192,7 +194,9 @@ def test_the_likeliest_path_multiplies_out_to_its_leaf():
     path = likeliest_path(forest.trees[0], forest.trees[0].splits(features)[0].detach())
     mu = forest.routing(features, 0)[0].detach()
     assert path["leaf"] == mu.argmax()
-    assert np.prod([share for _, share in path["turns"]]) == pytest.approx(mu.max(), rel=1e-4)
+    assert np.prod([share for _, share in path["turns"]]) == pytest.approx(
+        mu.max().item(), rel=1e-4
+    )
 
 
 def test_an_exported_model_predicts_as_the_run_in_a_fresh_process(runs, pictures, tmp_path):

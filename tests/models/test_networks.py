@@ -65,9 +65,7 @@ def test_a_forest_and_its_control_start_from_the_same_backbone():
     backbones = []
     for head in ("forest", "softmax"):
         torch.manual_seed(1)
-        backbones.append(
-            network("backbone.name=test_resnet", f"head={head}").backbone.state_dict()
-        )
+        backbones.append(network("backbone.name=test_resnet", f"head={head}").backbone.state_dict())
     torch.testing.assert_close(*backbones, rtol=0, atol=0)
 
 
