@@ -17,8 +17,11 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stderr if is_warning else sys.stdout
-        tqdm.write(("warning: " if is_warning else "") + record.getMessage(), stream)
-        stream.flush()
+        try:
+            tqdm.write(("warning: " if is_warning else "") + record.getMessage(), stream)
+            stream.flush()
+        except BrokenPipeError:  # a reader such as `head` has left, which must not end a run
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) -> NoReturn:
@@ -33,9 +36,7 @@ def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) 
     log.handlers, log.propagate = [_Console()], False
     try:
         sys.exit(work(arguments))
-    except UserError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -133,7 +133,7 @@ def _entry(tasks: list[_Task], settings: EvalConfig, ranks: Ranks) -> Entry:
 
 def _reused(task: _Task) -> Result | None:
     if task.stored:
-        log.info(f"Reusing the stored results of {task.candidate.name}; rescore=true would not.")
+        log.info(f"Reusing the stored results of {task.candidate.name}; rescore=true scores again.")
         warn_about_unreadable(task.stored.tally)
     return task.stored
 

@@ -27,6 +27,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
     "legend.fontsize": 9,
@@ -133,8 +134,8 @@ def _split_outputs(axes: Axes, rows: History) -> None:
     for index in sorted({int(np.abs(epochs - s * epochs[-1]).argmin()) for s in (0.1, 0.5, 1)}):
         shares = 100 * np.array(rows[index]["split_histogram"])
         edges = np.linspace(0, 1, len(shares) + 1)
-        axes.stairs(shares, edges, label=f"epoch {epochs[index]:.4g}", linewidth=1.6)
-    axes.set(xlabel="Probability of going left", ylabel="Share of outputs (%)")
+        axes.stairs(shares, edges, label=f"epoch {epochs[index]:.4g}", linewidth=1.6, baseline=None)
+    axes.set(xlabel="Probability of going left", ylabel="Share of outputs (%)", ylim=(0, None))
 
 
 def _leaf_entropy(axes: Axes, rows: History) -> None:
