@@ -90,7 +90,8 @@ train() {
     choose_settings "$@"
     "$python" "$checkout/train.py" --cfg "${settings[@]}" >/dev/null || exit
     if ! in_batch_job; then
-        echo "The settings are valid. Nothing was submitted: put sbatch before this command."
+        echo "The settings are well formed; dndfnet-plan also checks the data and the memory."
+        echo "Nothing was submitted: put sbatch before this command."
         exit 0
     fi
     echo "$(date '+%F %T'): job $job starts on $SLURM_JOB_NODELIST."

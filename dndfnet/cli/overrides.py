@@ -137,6 +137,8 @@ def _key(problem: Any) -> str:
 def _complaint(problem: Any) -> str:
     key = _key(problem)
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "tuple_type":
+        reason = "should be a list, as in [a,b,c]"
     if isinstance(problem["input"], dict):
         return f"{key}: {reason}." if key else f"{reason}."
     return f"{key}={problem['input']} is not possible: {reason}."

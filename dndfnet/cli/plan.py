@@ -70,7 +70,7 @@ def _plan(config: Config, options: _Options) -> int:
         limit = memory_limit(config, here)
         source = "cluster.memory_gib" if config.cluster.memory_gib else "this machine"
         if plan.memory_bytes > limit:
-            _line("Fits", f"no: {source} allows {limit / GIB:.2f} GiB. {plan.advice()}")
+            _line("Fits", f"no: {source} allows {limit / GIB:.2f} GiB. {plan.advice(limit)}")
             return 1
         _line("Fits", f"yes: {source} allows {limit / GIB:.2f} GiB")
 

@@ -36,6 +36,12 @@ class NetworkConfig(Settings):
     loss_weights: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=3, max_length=3)]
     predict: Literal["mean", "last"]
 
+    @model_validator(mode="after")
+    def _something_is_trained(self) -> Self:
+        if not any(self.loss_weights):
+            raise ValueError("with all of network.loss_weights at zero, nothing would be trained")
+        return self
+
 
 class ForestConfig(Settings):
     trees: Annotated[int, Field(ge=1, le=MAX_TREES)]

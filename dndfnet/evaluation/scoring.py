@@ -35,6 +35,8 @@ def score(
     )
     use.sum_over(ranks)
     warn_about_unreadable(result)
+    if unusable := int((result.prediction.tied == 0).sum()) - len(result.unreadable):
+        log.warning(f"The prediction is NaN for {unusable:,} images, which count as errors.")
     return result, use
 
 

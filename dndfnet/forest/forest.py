@@ -112,6 +112,8 @@ class Forest(nn.Module):
         if not features.isfinite().all():
             raise ValueError("features hold NaN or infinity; the leaves were left as they were")
         shard = shard_by_class(features.detach(), labels.long(), self.classes, group)
+        if not shard.sum_over_ranks(labels.new_full((1,), len(labels), dtype=torch.int64)):
+            raise ValueError("there are no samples; the leaves were left as they were")
         for one in trees:
             fit_tree(one, shard, iterations, reset)
 

@@ -59,11 +59,11 @@ class Splits(nn.Module):
     def inputs(self, features: Tensor) -> Tensor:
         return features if self.columns is None else features.index_select(1, self.columns)
 
-    def matrix(self) -> Tensor:
-        """The weights as a [nodes, inputs] matrix, outside autograd."""
+    def matrix(self, weight: Tensor | None = None) -> Tensor:
+        """`weight`, by default the splits' own, as a [nodes, inputs] matrix outside autograd."""
         if self._held_matrix is not None:
             return self._held_matrix
-        weight = self.weight.detach()
+        weight = (self.weight if weight is None else weight).detach()
         if self.mask is None:
             return weight
         return kernels_for(weight, self.kernel).expand(weight, self.mask, self.in_features)

@@ -94,7 +94,7 @@ class _LogLoss(torch.autograd.Function):
         logits = tree.logits(inputs, tree.splits.matrix())
         gradient = logits.to(tree.leaves.dtype)
         losses = tree.kernels.walk(gradient, labels, tree.leaves, tree.running_counts)
-        # `weight` is saved so that autograd notices if it changes before backward.
+        # Not the dense matrix: 30 of those would take gigabytes, and it is quick to make again.
         ctx.save_for_backward(inputs, gradient.to(logits.dtype), weight)
         ctx.splits = tree.splits
         return losses.mean()
@@ -102,11 +102,11 @@ class _LogLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gradient, _ = ctx.saved_tensors
+        inputs, gradient, weight = ctx.saved_tensors
         scale = upstream / len(inputs)
         for_inputs = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_inputs = (gradient @ ctx.splits.matrix().to(gradient.dtype)) * scale
+            for_inputs = (gradient @ ctx.splits.matrix(weight).to(gradient.dtype)) * scale
         if ctx.needs_input_grad[1]:
             for_weight = ctx.splits.weight_gradient(gradient, (inputs * scale).to(gradient.dtype))
         if ctx.needs_input_grad[2]:

@@ -12,7 +12,7 @@ from dndfnet.evaluation.entries import Entry
 from dndfnet.reports.figures import Picture, picture, styled
 from dndfnet.reports.summary import FORMAT_VERSION, Report, summarize
 from dndfnet.reports.table import Estimate, Table
-from dndfnet.reports.verdict import against_paper
+from dndfnet.reports.verdict import against_paper, deciding_k
 from dndfnet.reports.writing import write_outputs
 
 
@@ -27,10 +27,11 @@ def write_sweep_report(
         (_run(entry, report, others) for entry, report in zip(entries, reports, strict=True)),
         key=lambda run: (run["settings"], run["depth"] or 0, run["trees"] or 0),
     )
-    best = min(reports, key=lambda report: report["top5_error"])
+    k = deciding_k(reports[0])
+    best = min(reports, key=lambda report: report[f"top{k}_error"])
     sentence = (
-        f"Of {len(runs)} runs, {best['name']} has the lowest top-5 error, "
-        f"{best['top5_error']:.2f}%, which flatters it since it was picked on the same images"
+        f"Of {len(runs)} runs, {best['name']} has the lowest top-{k} error, "
+        f"{best[f'top{k}_error']:.2f}%, which flatters it since it was picked on the same images"
         + (f"; not scored: {', '.join(left_out)}" if left_out else "")
         + f"; {against_paper(best)}."
     )

@@ -29,18 +29,25 @@ def _subject(side: dict[str, Any], by_name: bool = False) -> str:
     return f"the {side['head']} ensemble of {models}" if models > 1 else f"the {side['head']}"
 
 
+def deciding_k(report: dict[str, Any]) -> int:
+    """Top-5, unless there are so few classes that no model can miss it."""
+    return 5 if report["classes"] > 5 else 1
+
+
 def _alone(report: dict[str, Any]) -> str:
-    low, high = report["top5_interval"]
+    k = deciding_k(report)
+    error, (low, high) = report[f"top{k}_error"], report[f"top{k}_interval"]
     return (
-        f"On {report['images']:,} images {_subject(report)} has {report['top5_error']:.2f}% "
-        f"top-5 error (95% interval {low:.2f} to {high:.2f})"
+        f"On {report['images']:,} images {_subject(report)} has {error:.2f}% "
+        f"top-{k} error (95% interval {low:.2f} to {high:.2f})"
     )
 
 
 def _against_baseline(report: dict[str, Any]) -> str:
     baseline, comparison = report["baseline"], report["comparison"]
     ours, theirs = (_subject(s, report["head"] == baseline["head"]) for s in (report, baseline))
-    test = comparison["top5"]
+    k = deciding_k(report)
+    test, error = comparison[f"top{k}"], f"top{k}_error"
     outcome = {
         -1: f"{ours} beats {theirs}",
         0: f"there is no clear difference between {ours} and {theirs}",
@@ -49,13 +56,14 @@ def _against_baseline(report: dict[str, Any]) -> str:
     low, high = test["interval"]
     p = p_value(test["mcnemar_p"])
     clause = (
-        f"On {report['images']:,} images {outcome}, at {report['top5_error']:.2f}% top-5 error "
-        f"against {baseline['top5_error']:.2f}% ({test['difference']:+.2f} points, 95% interval "
+        f"On {report['images']:,} images {outcome}, at {report[error]:.2f}% top-{k} error "
+        f"against {baseline[error]:.2f}% ({test['difference']:+.2f} points, 95% interval "
         f"{low:+.2f} to {high:+.2f}, McNemar p {p if p.startswith('<') else f'= {p}'})"
     )
-    if (means := comparison["means"]) and _direction(means["top5"]) != _direction(test):
+    averaged = _direction(comparison["means"][f"top{k}"] if comparison["means"] else test)
+    if averaged != _direction(test):
         words = {-1: "it wins", 0: "there is no clear difference", 1: "it loses"}
-        clause += f", but with the heads of both averaged {words[_direction(means['top5'])]}"
+        clause += f", but with the heads of both averaged {words[averaged]}"
     return clause
 
 

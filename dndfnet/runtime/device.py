@@ -20,7 +20,7 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
         return torch.device("cpu")
     if name == "auto" and not torch.cuda.is_available():
         if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
-            log.warning(
+            log.error(  # a level that every rank prints, since it may be one node's fault
                 f"This job has GPUs, but torch {torch.__version__} cannot use them, so it runs on "
                 "CPUs. Install a torch build that suits the driver that `nvidia-smi` shows."
             )
@@ -28,7 +28,10 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     visible = torch.cuda.device_count()
     index = torch.device(name).index if ":" in name else None
     if index is None:
-        index = 0 if visible == 1 else local_rank  # Slurm may show each task only its own GPU
+        # srun may show each task only its own GPU. torchrun shows all of them to every rank.
+        index = 0 if visible == 1 and "LOCAL_RANK" not in os.environ else local_rank
+    elif local_rank:
+        raise UserError(f"device={name} would put several ranks on one GPU. Give device=cuda.")
     if index >= visible:
         raise UserError(
             f"device={name} needs GPU number {index}, but torch {torch.__version__} sees "

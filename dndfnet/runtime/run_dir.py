@@ -46,8 +46,9 @@ class RunDir:
         if not self.provenance_file.exists():
             return {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "starts": []}
         try:
-            return json.loads(self.provenance_file.read_bytes())
-        except ValueError as error:
+            stored = json.loads(self.provenance_file.read_bytes())
+            return stored | {"id": str(stored["id"]), "starts": list(stored["starts"])}
+        except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{self.provenance_file} is damaged. Restore or remove it.") from error
 
     def record_start(self, config: Config, start: Mapping[str, Any]) -> None:

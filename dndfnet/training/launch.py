@@ -15,14 +15,13 @@ from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from dndfnet.training import state as states
+from dndfnet.training.doubts import doubts
 from dndfnet.training.loop import Loop
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.planner import require_room
 from dndfnet.training.resuming import checkpoint_to_continue, clear_the_way
 
 log = logging.getLogger(__name__)
-
-_FEW_SAMPLES_A_CLASS = 20
 
 
 def train(config: Config, ranks: Ranks, stop: Event) -> bool:
@@ -51,6 +50,8 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             if checkpoint
             else states.begin(config, classes, ranks)
         )
+        for doubt in doubts(config, state.trainer.network, order, classes):
+            log.warning(doubt)
 
         metrics = None
         if ranks.is_first:
@@ -89,10 +90,3 @@ def _announce(
     )
     if checkpoint:
         log.info(f"Continuing from step {checkpoint.step}.")
-    batch = min(config.train.batch_size, len(images))
-    fits_each_batch = config.head == "forest" and forest.leaf_schedule == "batch"
-    if fits_each_batch and batch < _FEW_SAMPLES_A_CLASS * classes:
-        log.warning(
-            f"Leaves fitted to only {batch:,} images of {classes} classes will predict poorly. "
-            "Raise train.batch_size, or give forest.leaf_schedule=online."
-        )

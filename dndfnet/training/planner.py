@@ -30,6 +30,7 @@ class Need:
     what: str
     size: int
     lower: str  # the settings that shrink it
+    lasting: bool = False  # part of the model's state, rather than of one phase of a step
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,12 @@ class Plan:
     def memory_bytes(self) -> int:
         return sum(need.size for need in self.needs)
 
-    def advice(self) -> str:
-        largest = max((need for need in self.needs if need.lower), key=lambda need: need.size)
-        return f"Most goes to {largest.what} ({largest.size / GIB:.1f} GiB): lower {largest.lower}."
+    def advice(self, limit: int) -> str:
+        """Suggest another model only if this one's state alone is too much."""
+        lasting = _RUNTIME_BYTES + self.checkpoint_bytes > limit
+        choices = (need for need in self.needs if need.lower and need.lasting == lasting)
+        largest = max(choices, key=lambda need: need.size)
+        return f"{largest.size / GIB:,.1f} GiB go to {largest.what}: lower {largest.lower}."
 
 
 def make_plan(config: Config, images: int, classes: int, ranks: int, on_gpu: bool) -> Plan:
@@ -79,7 +83,7 @@ def require_room(config: Config, images: int, classes: int, ranks: Ranks) -> Non
     if plan.memory_bytes > (limit := memory_limit(config, ranks)):
         raise UserError(
             f"This run needs about {plan.memory_bytes / GIB:,.1f} GiB a rank, and a rank has "
-            f"{limit / GIB:.1f}. {plan.advice()} dndfnet-plan gives the details, and "
+            f"{limit / GIB:.1f}. {plan.advice(limit)} dndfnet-plan gives the details, and "
             "cluster.memory_gib sets the limit."
         )
     if plan.checkpoint_bytes > (free := shutil.disk_usage(Path(config.run_dir)).free):
@@ -143,10 +147,15 @@ class _Shapes:
         below += (copies - 1) * _size(network.shared_parameters())
         forest_size = "forest.depth or forest.trees"
         return [
-            Need("the backbone's weights and momentum", below, "the backbone's size"),
-            Need("the heads' weights and momentum", heads, forest_size),
-            Need("leaves", tables, forest_size),
-            Need("online class counts", tables * (self.schedule == "online"), forest_size),
+            Need("the backbone's weights and momentum", below, "the backbone's size", lasting=True),
+            Need("the heads' weights and momentum", heads, forest_size, lasting=True),
+            Need("leaves", tables, forest_size, lasting=True),
+            Need(
+                "online class counts",
+                tables * (self.schedule == "online"),
+                forest_size,
+                lasting=True,
+            ),
         ]
 
     def gradient_pass(self) -> list[Need]:

@@ -49,6 +49,9 @@ def clear_the_way(run: RunDir, checkpoint: Checkpoint | None) -> None:
     """Remove half-written files, and set damaged checkpoints aside so that pruning ignores them."""
     for partial in run.checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
         partial.unlink()
+    if checkpoint is None and any(read_metrics(run.metrics_file)):
+        kept = run.metrics_file.replace(run.path / "metrics.discarded.jsonl")
+        log.warning(f"There is no checkpoint, so the run starts again. Its old log is {kept}.")
     for path in reversed(list_checkpoints(run.checkpoints)):
         if checkpoint is None or path == checkpoint.path:
             break

@@ -150,6 +150,8 @@ def test_bad_batches_are_refused_and_leave_the_leaves_alone(batch):
         ]:
             with pytest.raises(ValueError, match=cause):
                 call(*arguments)
+    with pytest.raises(ValueError, match="no samples"):
+        forest.fit_leaves(features[:0], labels[:0])
     with pytest.raises(ValueError, match="NaN"):
         forest.fit_leaves(features * torch.nan, labels)
     assert forest.leaf_distributions(0).equal(before)

@@ -28,6 +28,7 @@ def folder(tmp_path_factory):
 def test_the_report_says_that_it_is_not_comparable_and_lists_departures(folder):
     found = report(folder.parent)
     assert not found["comparable"]
+    assert "top-1 error" in found["verdict"]  # nothing misses the top five of three classes
     assert "not comparable" in found["verdict"]
     assert found["runs"][0]["departures"]["forest.depth"] == {"ours": 3, "published": 15}
     rows = json.loads((folder / "tables.json").read_text())["tables"]["results"]

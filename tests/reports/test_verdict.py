@@ -22,7 +22,7 @@ def paired_test(difference, is_clear):
 def compared(difference, is_clear, means=None, reasons=(), **run):
     return verdict(
         side("forest", 10 + difference, **run)
-        | {"images": 50_000, "crops": 1, "not_comparable_because": reasons}
+        | {"images": 50_000, "classes": 1000, "crops": 1, "not_comparable_because": reasons}
         | {"baseline": side("softmax", 10)}
         | {"comparison": {"top5": paired_test(difference, is_clear), "means": means}}
     )

@@ -32,6 +32,10 @@ def test_what_cannot_fit_is_refused_by_both_commands_with_the_setting(small, tmp
     assert re.search("Fits +no.*forest.depth", outcome.output)
 
 
+def test_too_few_ranks_are_not_blamed_on_the_forest():
+    assert "add ranks" in command("plan", "experiment=paper", "cluster=k40").output
+
+
 def test_a_large_micro_batch_is_what_gets_named():
     arguments = ["experiment=baseline", "cluster=k40", "train.batch_size=5000"]
     assert "lower train.micro_batch_size" in refusal(

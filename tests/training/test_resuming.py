@@ -124,6 +124,15 @@ def test_with_only_damaged_checkpoints_nothing_is_touched(partway):
     assert contents(run) == before
 
 
+def test_without_checkpoints_the_run_starts_again_and_keeps_its_old_log(partway, whole):
+    run, arguments = partway
+    shutil.rmtree(run / "checkpoints")
+    old_log = (run / "metrics.jsonl").read_bytes()
+    assert "starts again" in succeed("train", *arguments)
+    assert (run / "metrics.discarded.jsonl").read_bytes() == old_log
+    assert_same_run(run, whole)
+
+
 class Trap:
     def __init__(self, path):
         self.path = path

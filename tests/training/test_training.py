@@ -54,6 +54,7 @@ def test_the_log_has_each_step_and_the_scores_of_each_epoch(small, tmp_path):
     assert sum(rows[2]["split_histogram"]) == pytest.approx(1, abs=1e-4)
     assert output.count("held-out top-1") == 2
     assert "\r" not in output
+    assert "warning" not in output
 
 
 @pytest.mark.parametrize("head", ["head=softmax", "forest.leaf_schedule=batch"])
@@ -120,9 +121,17 @@ def test_unreadable_training_images_are_named_and_skipped_within_a_budget(
     assert len(metrics(tmp_path / "run")) == 6
 
 
-def test_a_small_batch_for_the_leaves_is_warned_about(small, tmp_path):
-    output = succeed("train", *small, "forest.leaf_schedule=batch", f"run_dir={tmp_path}")
-    assert "warning: Leaves fitted to only 10 images" in output
+@pytest.mark.parametrize(
+    ("override", "warning"),
+    [
+        ("forest.leaf_schedule=batch", "Leaves fitted to only 10 images"),
+        ("forest.leaf_schedule=batch", "train.batch_size=11 would split the epoch evenly"),
+        ("train.micro_batch_size=1", "batch norm has no statistics"),
+        ("backbone.frozen=true", "random weights"),
+    ],
+)
+def test_doubtful_settings_are_warned_about(small, tmp_path, override, warning):
+    assert warning in succeed("train", *small, override, "train.max_steps=1", f"run_dir={tmp_path}")
 
 
 def test_the_published_run_has_13000_steps_dealt_evenly():

@@ -1,0 +1,35 @@
+"""Settings that are possible, but unlikely to give what the user is after."""
+
+from collections.abc import Iterator
+
+from dndfnet.config.run import Config
+from dndfnet.models.network import Network
+from dndfnet.training.order import SampleOrder
+
+_FEW_SAMPLES_A_CLASS = 20
+
+
+def doubts(config: Config, network: Network, order: SampleOrder, classes: int) -> Iterator[str]:
+    batch = min(config.train.batch_size, order.images)
+    last_batch, enough = order.images % batch or batch, _FEW_SAMPLES_A_CLASS * classes
+    if network.trees and config.forest.leaf_schedule == "batch":
+        if batch < enough:
+            yield (
+                f"Leaves fitted to only {batch:,} images of {classes} classes will predict poorly. "
+                "Raise train.batch_size, or give forest.leaf_schedule=online."
+            )
+        if last_batch < min(enough, batch / 2):
+            even = -(-order.images // (order.images // batch))
+            yield (
+                f"Each epoch ends with a batch of only {last_batch:,} images, which will ruin the "
+                f"leaves fitted to it. train.batch_size={even} would split the epoch evenly."
+            )
+    alone = min(config.train.micro_batch_size, -(-batch // order.ranks)) == 1
+    if alone and network.train().training_norms():
+        yield (
+            "With one image at a time, batch norm has no statistics and does nothing. "
+            "Raise train.micro_batch_size, or each rank's share of train.batch_size."
+        )
+    backbone = config.backbone
+    if backbone.frozen and not (backbone.pretrained or backbone.init_from):
+        yield "The frozen backbone has random weights. See backbone.pretrained and init_from."
