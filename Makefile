@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint benchmark gpu-check
 
 install: .venv/.installed
 
@@ -18,6 +18,12 @@ lint: .venv/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark: install
+	$(BIN)/python -m benchmarks.speed
+
+gpu-check: .venv/.installed-for-tests
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

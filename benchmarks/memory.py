@@ -1,6 +1,7 @@
 """Peak resident memory and time of real runs at 1000 classes, beside the planner's estimate.
 
 Each covers a whole process: start-up, the steps, scoring and saving. The images are generated.
+On a GPU, training's peak is what torch had reserved there, which leaves out CUDA's own context.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from dndfnet.runtime.run_dir import RunDir
 from dndfnet.training.planner import GIB, make_plan
 
 CLASSES = 1000
-COMMON = ["device=cpu", "wandb.mode=disabled", "data.workers=0", "train.eval_train_images=0"]
+COMMON = ["wandb.mode=disabled", "data.workers=0", "train.eval_train_images=0"]
 ONE_STEP = ["experiment=paper", "train.max_steps=1"]
 CASES = {  # training images, and overrides
     "share": (8334, [*ONE_STEP, "cluster=k40"]),
@@ -61,6 +62,7 @@ def measured(program: str, *arguments: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--score", type=int, nargs="*", default=[], help="then run eval.py on this many images"
     )
@@ -71,10 +73,11 @@ def main() -> None:
         write_images(data / "train", images)
         write_images(data / "val", 256)
         places = [f"data.root={data}", f"data.cache_dir={name}/cache", f"run_dir={run.path}"]
-        overrides = [*overrides, *COMMON, *places]
+        overrides = [*overrides, *COMMON, f"device={arguments.device}", *places]
         peak, seconds = measured("train.py", *overrides)
-        plan = make_plan(run_config(overrides), images, CLASSES, ranks=1, on_gpu=False)
+        plan = make_plan(run_config(overrides), images, CLASSES, 1, arguments.device == "cuda")
         planned, step = plan.memory_bytes / GIB, list(read_metrics(run.metrics_file))[-1]
+        peak = step.get("peak_gpu_gib", peak)
         batch = min(images, plan.order.config.batch_size)
         print(
             f"\n{arguments.case}: peak {peak:.2f} GiB, planned {planned:.2f} "

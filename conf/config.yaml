@@ -10,6 +10,7 @@ run_dir: null # null: a folder under runs/, named after the experiment and the o
 seed: 0
 device: auto # auto, cpu, cuda or cuda:N
 precision: float32 # float32 or bfloat16; routing and leaves stay float32
+deterministic: false # make a GPU repeat a run bit for bit, as a CPU always does; slower
 head: forest # forest or softmax
 evaluate: false # write the report when training finishes
 
@@ -20,6 +21,7 @@ backbone:
   frozen: false
   init_from: null # a run directory or checkpoint whose backbone to start from
   taps: 3 # heads at three depths, or 1 at the end
+  compile: false # torch.compile it for training; needs a C++ compiler
 
 network:
   star_links: true # each head also sees the earlier taps
@@ -44,7 +46,7 @@ forest:
   online_decay: 0.8 # share of the class counts that outlives a refresh
   floor: 1.0e-4 # share of the uniform distribution mixed into every leaf
   routing_cache_gib: 1.25 # μ kept between leaf iterations; the rest is recomputed
-  kernel: auto # auto: fused where there is a fused kernel; torch: plain torch
+  kernel: auto # auto: fused, by Numba on a CPU or Triton on a GPU; torch: plain torch
 
 softmax:
   lr_multiplier: 0.05 # the softmax layers' rate over train.lr
@@ -70,6 +72,7 @@ checkpoint:
   every_minutes: 30
   every_steps: null
   keep: 2 # the newest ones; at least 2, so that a damaged one has a fallback
+  background: true # write from a copy while training goes on, if host memory has room for one
 
 wandb:
   mode: ${oc.env:WANDB_MODE,offline} # online, offline or disabled

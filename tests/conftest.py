@@ -6,7 +6,10 @@ import pytest
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
 pytest.register_assert_rewrite("tests.helpers")
 
-from tests.helpers import SMALL, write_class_folders  # noqa: E402
+from tests.helpers import HAS_A_GPU, SMALL, write_class_folders  # noqa: E402
+
+if not HAS_A_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # the GPU's kernels then run on tensors in host memory
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,9 +10,21 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image
 
 REPOSITORY = Path(__file__).parents[1]
+
+HAS_A_GPU = torch.cuda.device_count() > 0  # is_available() would keep CUDA from forked processes
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not HAS_A_GPU, reason="needs a GPU")]
+INTERPRETED = pytest.mark.skipif(HAS_A_GPU, reason="Triton runs on the GPU instead")
+COMPILED_PATHS = [
+    "numba",
+    "torch",
+    pytest.param("triton-on-a-gpu", marks=ON_A_GPU),
+    pytest.param("torch-on-a-gpu", marks=ON_A_GPU),
+]
 
 # A real network that takes a step in milliseconds.
 SMALL = [

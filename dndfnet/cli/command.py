@@ -24,12 +24,21 @@ class _Console(logging.Handler):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def tune_torch() -> None:
+    """Settings that torch reads from the environment once, so they must come before its import."""
+    # Huge pages: a tree's arrays are tens of MB each, and faulting them in 4 KB at a time is slow.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Older releases refuse deterministic products on a GPU without this.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
 def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) -> NoReturn:
     """Call `work` with the program's arguments and exit with its status."""
     arguments = sys.argv[1:]
     if {"-h", "--help"} & set(arguments):
         print(usage)
         sys.exit(0)
+    tune_torch()
     log = logging.getLogger("dndfnet")
     is_first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
     log.setLevel(logging.INFO if is_first_rank else logging.ERROR)

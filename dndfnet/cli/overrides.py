@@ -77,7 +77,8 @@ def take_own(arguments: Sequence[str], keys: Collection[str]) -> tuple[dict[str,
 
 def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override]:
     """The last override of each key. A path needs no quotes for Hydra, whatever it holds."""
-    parser, overrides = OverridesParser.create(), {}
+    parser = OverridesParser.create()
+    overrides: dict[str, Override] = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if not equals:

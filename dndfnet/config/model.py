@@ -17,6 +17,7 @@ class BackboneConfig(Settings):
     frozen: bool
     init_from: str | None
     taps: Literal[1, 3]
+    compile: bool
 
     @model_validator(mode="after")
     def _googlenet_has_no_weights(self) -> Self:

@@ -28,7 +28,9 @@ PATH_KEYS = {"run_dir", "backbone.init_from", *(f"data.{key}" for key in data.PA
 _OPERATIONAL = {
     "run_dir",
     "device",
+    "deterministic",
     "evaluate",
+    "backbone.compile",
     "checkpoint",
     "cluster",
     "wandb",
@@ -49,6 +51,7 @@ class Config(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     device: Device
     precision: Precision
+    deterministic: bool
     head: Literal["forest", "softmax"]
     evaluate: bool
     data: DataConfig

@@ -29,6 +29,7 @@ class CheckpointConfig(Settings):
     every_minutes: PositiveFloat
     every_steps: PositiveInt | None
     keep: Annotated[int, Field(ge=2)]
+    background: bool
 
 
 class ClusterConfig(Settings):

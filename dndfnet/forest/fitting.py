@@ -31,14 +31,15 @@ def fit_tree(
     # μ does not change between iterations: keep what fits, and route the rest again each time.
     kept = cache_bytes // (leaves * pi.element_size())
     cached = list(_routed(tree, shard, slice(0, kept)))
-    for _ in range(iterations):
+    for remaining in reversed(range(iterations)):
         counts.zero_()
         for mu, labels in chain(cached, _routed(tree, shard, slice(kept, None))):
             tree.kernels.add_counts(mu, labels, pi, counts)
         mass = shard.sum_over_ranks(counts.sum(0))
-        pi, counts = divide_by_mass(counts, mass), pi
+        if remaining:
+            pi, counts = divide_by_mass(counts, mass), pi
 
-    store(tree.leaves[shard.classes], pi, mass, tree.floor, classes)
+    store(tree.leaves[shard.classes], counts, mass, tree.floor, classes)
     shard.share(tree.leaves)
 
 
@@ -53,6 +54,5 @@ def _routed(tree: Tree, shard: ClassShard, samples: slice) -> Iterator[tuple[Ten
 @torch.no_grad()
 def refresh_tree(tree: Tree, counts: Tensor, decay: float) -> None:
     """The online schedule: set the leaves from running class counts, then let those fade."""
-    mass = counts.sum(0)
-    store(tree.leaves, divide_by_mass(counts.clone(), mass), mass, tree.floor, len(counts))
+    store(tree.leaves, counts, counts.sum(0), tree.floor, len(counts))
     torch.threshold_(counts.mul_(decay), NEGLIGIBLE, 0.0)

@@ -35,7 +35,7 @@ class Forest(nn.Module):
             "uniform", as in the paper, they have no gradient until `fit_leaves` has run.
         init_scale: Initial weights have deviation init_scale / √split_inputs.
         floor: The share of the uniform distribution mixed into fitted leaves.
-        kernel: "auto" takes the fused kernel on a CPU; "torch" takes plain torch everywhere.
+        kernel: "auto" takes fused kernels on a CPU or a GPU; "torch" takes plain torch.
     """
 
     def __init__(
@@ -148,9 +148,12 @@ class Forest(nn.Module):
                 f"labels must be {len(features)} class indices, "
                 f"not {labels.dtype} of shape {list(labels.shape)}"
             )
-        # A GPU checks indices itself, and asking it here would stall every step.
-        if labels.device.type == "cpu" and ((labels < 0) | (labels >= self.classes)).any():
-            raise ValueError(f"labels must lie between 0 and {self.classes - 1}")
+        in_range = ((labels >= 0) & (labels < self.classes)).all()
+        complaint = f"labels must lie between 0 and {self.classes - 1}"
+        if not labels.is_cpu:  # asking a GPU for the answer would stall every step
+            torch._assert_async(in_range, complaint)
+        elif not in_range:
+            raise ValueError(complaint)
 
     def _warn_about_uniform_leaves(self, trees: list[Tree]) -> None:
         for tree in set(trees) - self._trees_with_a_target if torch.is_grad_enabled() else ():

@@ -34,14 +34,17 @@ def divide_by_mass(counts: Tensor, mass: Tensor) -> Tensor:
     return torch.threshold_(counts.div_(mass.masked_fill(mass == 0, 1)), NEGLIGIBLE, 0.0)
 
 
-def store(leaves: Tensor, fitted: Tensor, mass: Tensor, floor: float, classes: int) -> None:
-    """Overwrite `leaves` with `fitted`, mixed with a share `floor` of the uniform distribution.
+def store(leaves: Tensor, counts: Tensor, mass: Tensor, floor: float, classes: int) -> None:
+    """Set `leaves` to counts / mass, mixed with a share `floor` of the uniform distribution.
 
     The update multiplies, so without a floor a class absent from one fit could never come back.
-    A leaf that nothing reached keeps what it had.
+    A leaf that nothing reached keeps what it had. It all happens in place, as π is large.
     """
-    fitted.mul_(1 - floor).add_(floor / classes)
-    torch.where(mass == 0, leaves, fitted, out=leaves)
+    reached = (mass != 0).to(leaves.dtype)
+    torch.addcmul(reached * (floor / classes), leaves, 1 - reached, out=leaves)
+    leaves.addcmul_(counts, (1 - floor) / mass.masked_fill(mass == 0, 1))
+    if floor / classes <= NEGLIGIBLE:
+        torch.threshold_(leaves, NEGLIGIBLE, 0.0)
 
 
 def mean_entropy_bits(leaves: Tensor, sample: int = 1024) -> Tensor:

@@ -38,8 +38,11 @@ def shard_by_class(
     features: Tensor, labels: Tensor, classes: int, group: dist.ProcessGroup | None
 ) -> ClassShard:
     """Deal runs of classes to the ranks, with about as many samples to each."""
+    # In order of class, a row of π and of the counts stays in cache for all of its samples.
+    order = labels.argsort(stable=True)
     if group is None:
-        return ClassShard(features, labels, slice(0, classes), [slice(0, classes)], None)
+        every_class = slice(0, classes)
+        return ClassShard(features[order], labels[order], every_class, [every_class], None)
     ranks = dist.get_world_size(group)
     here = torch.bincount(labels, minlength=classes)
     everywhere = here.clone()
@@ -52,7 +55,6 @@ def shard_by_class(
     sending = torch.stack([here[rows].sum() for rows in all_classes])
     receiving = torch.empty_like(sending)
     dist.all_to_all_single(receiving, sending, group=group)
-    order = labels.argsort(stable=True)
 
     def exchange(tensor: Tensor) -> Tensor:
         received = tensor.new_empty(int(receiving.sum()), *tensor.shape[1:])

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from dndfnet.forest.kernels import kernels_for, plain
+from dndfnet.forest.kernels import Kernels, plain
+from dndfnet.forest.kernels.choice import kernels_for
+from dndfnet.forest.products import linear
 
 
 def draw_mask(nodes: int, in_features: int, split_inputs: int) -> Tensor:
@@ -56,6 +58,9 @@ class Splits(nn.Module):
         self._held_matrix: Tensor | None = None
         self._held_gradient: Tensor | None = None
 
+    def kernels_for(self, tensor: Tensor) -> Kernels:
+        return kernels_for(tensor, self.kernel, depth=len(self.weight).bit_length())
+
     def inputs(self, features: Tensor) -> Tensor:
         return features if self.columns is None else features.index_select(1, self.columns)
 
@@ -66,7 +71,7 @@ class Splits(nn.Module):
         weight = (self.weight if weight is None else weight).detach()
         if self.mask is None:
             return weight
-        return kernels_for(weight, self.kernel).expand(weight, self.mask, self.in_features)
+        return self.kernels_for(weight).expand(weight, self.mask, self.in_features)
 
     def forward(self, features: Tensor) -> Tensor:
         """f, [samples, nodes], under autograd."""
@@ -78,9 +83,9 @@ class Splits(nn.Module):
     def weight_gradient(self, logit_gradient: Tensor, inputs: Tensor) -> Tensor | None:
         """∂L/∂weight, or None inside `held`, which collects it instead."""
         if self._held_matrix is None:
-            return self._gather(logit_gradient.T @ inputs)
+            return self._gather(linear(logit_gradient.T, inputs.T))
         if self._held_gradient is None:
-            self._held_gradient = (logit_gradient.T @ inputs).to(self.weight.dtype)
+            self._held_gradient = linear(logit_gradient.T, inputs.T).to(self.weight.dtype)
         elif inputs.dtype == self._held_gradient.dtype:
             self._held_gradient.addmm_(logit_gradient.T, inputs)
         else:
@@ -103,4 +108,4 @@ class Splits(nn.Module):
         dense = dense.to(self.weight.dtype)
         if self.mask is None:
             return dense
-        return kernels_for(dense, self.kernel).gather(dense, self.mask, self.weight.shape[1])
+        return self.kernels_for(dense).gather(dense, self.mask, self.weight.shape[1])

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from dndfnet.forest.kernels import Kernels, kernels_for, plain
+from dndfnet.forest.kernels import Kernels, plain
+from dndfnet.forest.products import linear
 from dndfnet.forest.splits import Splits
 
 # Outside autograd, samples are routed in blocks of about this many leaf probabilities.
@@ -30,11 +31,11 @@ class Tree(nn.Module):
 
     @property
     def kernels(self) -> Kernels:
-        return kernels_for(self.leaves, self.splits.kernel)
+        return self.splits.kernels_for(self.leaves)
 
     def logits(self, inputs: Tensor, matrix: Tensor) -> Tensor:
         """f, in the precision of autocast if that is on."""
-        return nn.functional.linear(inputs.to(matrix.dtype), matrix, self.splits.bias)
+        return linear(inputs.to(matrix.dtype), matrix, self.splits.bias)
 
     def routing_blocks(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
         """μ for one block of samples after another, never in less than float32."""
@@ -43,7 +44,7 @@ class Tree(nn.Module):
             return
         matrix = self.splits.matrix()
         for block in features.split(max(1, BLOCK_ELEMENTS // self.leaves.shape[1])):
-            logits = self.logits(self.splits.inputs(block), matrix).to(self.leaves.dtype)
+            logits = self.logits(self.splits.inputs(block), matrix)
             mu = self.kernels.route(logits)
             if watcher:
                 watcher(self, logits, mu)
@@ -54,7 +55,7 @@ class Tree(nn.Module):
         blocks = []
         for mu in self.routing_blocks(features, watcher):
             with torch.autocast(mu.device.type, enabled=False):
-                blocks.append(mu @ self.leaves.T)
+                blocks.append(linear(mu, self.leaves))
         return torch.cat(blocks)
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
@@ -78,8 +79,8 @@ class Tree(nn.Module):
 class _LogLoss(torch.autograd.Function):
     """The splits' linear layer and the walk as one operation.
 
-    The walk leaves ∂L/∂f where f was. Owning the linear layer too lets backward scale the small
-    matrices rather than that large one.
+    The walk yields ∂L/∂f along with the loss. Owning the linear layer too lets backward scale the
+    small matrices rather than that large one.
     """
 
     @staticmethod
@@ -92,10 +93,9 @@ class _LogLoss(torch.autograd.Function):
         labels: Tensor,
     ) -> Tensor:
         logits = tree.logits(inputs, tree.splits.matrix())
-        gradient = logits.to(tree.leaves.dtype)
-        losses = tree.kernels.walk(gradient, labels, tree.leaves, tree.running_counts)
+        losses, gradient = tree.kernels.walk(logits, labels, tree.leaves, tree.running_counts)
         # Not the dense matrix: 30 of those would take gigabytes, and it is quick to make again.
-        ctx.save_for_backward(inputs, gradient.to(logits.dtype), weight)
+        ctx.save_for_backward(inputs, gradient, weight)
         ctx.splits = tree.splits
         return losses.mean()
 
@@ -106,7 +106,7 @@ class _LogLoss(torch.autograd.Function):
         scale = upstream / len(inputs)
         for_inputs = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_inputs = (gradient @ ctx.splits.matrix(weight).to(gradient.dtype)) * scale
+            for_inputs = linear(gradient, ctx.splits.matrix(weight).to(gradient.dtype).T) * scale
         if ctx.needs_input_grad[1]:
             for_weight = ctx.splits.weight_gradient(gradient, (inputs * scale).to(gradient.dtype))
         if ctx.needs_input_grad[2]:

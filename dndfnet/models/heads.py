@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import cast
 
 import torch
@@ -39,9 +39,8 @@ class Head(nn.Module, ABC):
     def active_parameters(self) -> list[nn.Parameter]:
         return list(self.parameters())
 
-    def accumulating(self) -> AbstractContextManager[None]:
-        """Encloses a step's micro-batches. The gradients are complete once it ends."""
-        return nullcontext()
+    def accumulate_within(self, step: ExitStack) -> None:
+        """Prepare for a step's micro-batches. The gradients are complete once `step` closes."""
 
 
 class SoftmaxHead(Head):
@@ -99,6 +98,8 @@ class ForestHead(Head):
     def active_parameters(self) -> list[nn.Parameter]:
         return [parameter for tree in self.active_trees for parameter in tree.parameters()]
 
-    def accumulating(self) -> AbstractContextManager[None]:
-        # Dense matrices for all trees at once would not fit, so only a drawn tree's is held.
-        return self.trees[self.drawn].splits.held() if self.draws_one_tree else nullcontext()
+    def accumulate_within(self, step: ExitStack) -> None:
+        for tree in self.active_trees:
+            # Dense matrices for all trees at once would not fit, so those are made when needed.
+            if self.draws_one_tree or tree.splits.mask is None:
+                step.enter_context(tree.splits.held())

@@ -9,7 +9,12 @@ from dndfnet.models.googlenet import caffe_xavier, convolution
 def _pool_to_4x4(maps: Tensor) -> Tensor:
     if maps.shape[2:] == (14, 14):  # 224-pixel input, where the published window fits
         return nn.functional.avg_pool2d(maps, 5, stride=3)
-    return nn.functional.adaptive_avg_pool2d(maps, 4)
+    if not torch.are_deterministic_algorithms_enabled():
+        return nn.functional.adaptive_avg_pool2d(maps, 4)
+    # The same as a product, since that pool's gradient is summed in no fixed order on a GPU.
+    each_pixel = torch.eye(maps[0, 0].numel(), dtype=maps.dtype, device=maps.device)
+    shares = nn.functional.adaptive_avg_pool2d(each_pixel.view(-1, *maps.shape[2:]), 4)
+    return torch.tensordot(maps.flatten(2), shares, dims=1)
 
 
 class Neck(nn.Module):

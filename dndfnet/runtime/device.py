@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from dndfnet.errors import UserError
 
@@ -61,6 +62,20 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pinned memory joins a GPU's queue, where any other would wait for it to empty."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def set_determinism(wanted: bool) -> None:
+    if wanted != torch.are_deterministic_algorithms_enabled():  # the call takes a second
+        torch.use_deterministic_algorithms(wanted)
+    # cuDNN's timings may favour another algorithm each time.
+    torch.backends.cudnn.benchmark = not wanted
+
+
 def prepare(device: torch.device, precision: str, memory_gib: float | None = None) -> None:
     """Hold a GPU to the run's precision, and to its memory limit if it has one."""
     if device.type != "cuda":
@@ -79,8 +94,9 @@ def memory_bytes(device: torch.device, ranks_on_this_node: int) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [psutil.virtual_memory().total]
-    if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
-        limits.append(megabytes << 20)
+    for unit, units in (("NODE", ""), ("CPU", "SLURM_CPUS_ON_NODE"), ("GPU", "SLURM_GPUS_ON_NODE")):
+        if megabytes := int(os.environ.get(f"SLURM_MEM_PER_{unit}", 0)):
+            limits.append(megabytes * int(os.environ.get(units, 1)) << 20)
     return min(limits) // ranks_on_this_node
 
 

@@ -20,6 +20,7 @@ from dndfnet.training.loop import Loop
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.planner import require_room
 from dndfnet.training.resuming import checkpoint_to_continue, clear_the_way
+from dndfnet.training.saving import Saver
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,9 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             run.record_start(config, start)
             metrics = stack.enter_context(closing(MetricsLog(run.metrics_file, state.step)))
             stack.enter_context(mirrored_to_wandb(run, config.wandb.mode))
-        finished = Loop(config, ranks, run, images, held_out, order, state, metrics).train(stop)
+        saver = stack.enter_context(closing(Saver(run.checkpoints, config, ranks)))
+        loop = Loop(config, ranks, run, images, held_out, order, state, saver, metrics)
+        finished = loop.train(stop)
         if finished:
             log.info(f"Finished at step {state.step}.")
         else:

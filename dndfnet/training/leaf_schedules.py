@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from itertools import tee
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from dndfnet.forest.fitting import fit_tree, refresh_tree
 from dndfnet.forest.sharding import shard_by_class
 from dndfnet.forest.tree import Tree
 from dndfnet.models.network import Network
-from dndfnet.runtime.device import autocast
+from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
 
@@ -52,10 +53,10 @@ class LeafSchedule:
                 if len(batch.labels):
                     label_parts.append(batch.labels)
                     with self.clock("backbone"):
-                        of_heads = self.network.features_for_leaves(batch.images.to(device))
+                        of_heads = self.network.features_for_leaves(send(batch.images, device))
                     for parts, part in zip(features, of_heads, strict=True):
                         parts.append(part.float())
-            labels = torch.cat(label_parts).to(device)
+            labels = send(torch.cat(label_parts), device)
             for trees in trees_of_each_head:
                 classes = len(trees[0].leaves)
                 with self.clock("communication"):
@@ -77,9 +78,9 @@ class EveryBatch(LeafSchedule):
     """The paper's ImageNet run: before each step, fit the active trees to that step's batch."""
 
     def before_step(self, batches: Iterable[Batch], labels: np.ndarray) -> Iterable[Batch]:
-        batches = list(batches)  # decoded once, for both passes
-        self._fit(batches, [head.active_trees for head in self.network.heads])
-        return batches
+        first_pass, second_pass = tee(batches)  # decoded once, while the first pass computes
+        self._fit(first_pass, [head.active_trees for head in self.network.heads])
+        return second_pass
 
 
 class Online(LeafSchedule):
@@ -102,7 +103,7 @@ class Online(LeafSchedule):
         if not self.ranks.is_first:
             rows = self._rows(labels)
             for tree in self._active_trees():
-                self.counts[tree][rows] = 0
+                self.counts[tree].index_fill_(0, rows, 0)
         return batches
 
     def after_step(self, labels: np.ndarray) -> None:
@@ -128,7 +129,7 @@ class Online(LeafSchedule):
         }
 
     def _rows(self, labels: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.unique(labels)).to(self.ranks.device)
+        return send(torch.from_numpy(np.unique(labels)), self.ranks.device)
 
     def _active_trees(self) -> list[Tree]:
         return [tree for head in self.network.heads for tree in head.active_trees]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -13,14 +14,15 @@ from dndfnet.data.loading import Batch, Request, load
 from dndfnet.data.sets import ImageSet
 from dndfnet.errors import UserError
 from dndfnet.evaluation.tally import head_names
-from dndfnet.runtime.checkpoints import list_checkpoints, save_checkpoint
+from dndfnet.runtime.checkpoints import list_checkpoints
 from dndfnet.runtime.metrics_log import MetricsLog
 from dndfnet.runtime.progress import progress
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.run_dir import RunDir
-from dndfnet.training.monitoring import held_out_scores, summary
+from dndfnet.training.monitoring import held_out_scores, peak_gpu_memory, summary
 from dndfnet.training.optimizer import learning_rate
 from dndfnet.training.order import SampleOrder
+from dndfnet.training.saving import Saver
 from dndfnet.training.state import State
 from dndfnet.training.step import Diverged
 
@@ -36,6 +38,7 @@ class Loop:
     held_out: ImageSet
     order: SampleOrder
     state: State
+    saver: Saver
     metrics: MetricsLog | None  # on the first rank
 
     def train(self, stop: Event) -> bool:
@@ -60,11 +63,15 @@ class Loop:
                 steps.reach(state.step, f"loss {row['loss']:.3f}")
 
                 overdue = time.monotonic() - saved_at >= 60 * upkeep.every_minutes
-                stopping, overdue = self.ranks.any(stop.is_set(), overdue)
+                # The next save reports a failed one, on every rank.
+                stopping, overdue = self.ranks.any(
+                    stop.is_set(), overdue or self.saver.has_failed()
+                )
                 scheduled = upkeep.every_steps and state.step % upkeep.every_steps == 0
                 over_budget = state.unreadable > self.config.data.max_unreadable
-                if finished or stopping or overdue or scheduled or over_budget:
-                    self.ranks.on_first(self._save)
+                ending = finished or stopping or over_budget
+                if ending or overdue or scheduled:
+                    self.ranks.on_first(partial(self._save, wait=ending))
                     saved_at = time.monotonic()
                 if over_budget:
                     raise UserError(
@@ -89,6 +96,7 @@ class Loop:
         try:
             result = trainer.step(state.step, batches, self.images.labels[indices], rate)
         except Diverged as error:
+            self.ranks.on_first(self.saver.wait)
             saved = list_checkpoints(self.run.checkpoints)
             raise UserError(
                 f"{error} "
@@ -112,6 +120,7 @@ class Loop:
             "gradient_norm": result.gradient_norm,
             "images_per_second": round(len(indices) / seconds, 2),
             **{f"time_share/{part}": round(span / seconds, 3) for part, span in spent.items()},
+            **peak_gpu_memory(self.ranks.device),
         }
 
     def _next(self, stream: Iterator[Batch]) -> Batch:
@@ -132,10 +141,8 @@ class Loop:
             self.images, requests, config.data, view="train", seed=config.seed, device=device
         )
 
-    def _save(self) -> None:
+    def _save(self, wait: bool) -> None:
         if self.metrics:
             self.metrics.sync()  # a checkpoint must never be ahead of the log
         header = self.state.header(self.images, self.order)
-        save_checkpoint(
-            self.run.checkpoints, header, self.state.tensors(), self.config.checkpoint.keep
-        )
+        self.saver.save(header, self.state.tensors(), wait)

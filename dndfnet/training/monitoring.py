@@ -39,6 +39,12 @@ def held_out_scores(
     return scores
 
 
+def peak_gpu_memory(device: torch.device) -> dict[str, float]:
+    if device.type != "cuda":
+        return {}
+    return {"peak_gpu_gib": round(torch.cuda.max_memory_reserved(device) / 2**30, 3)}
+
+
 def summary(row: dict[str, Any]) -> str:
     """A row with held-out scores, on one line."""
 

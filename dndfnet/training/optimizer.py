@@ -34,6 +34,7 @@ class Optimizer:
                 for own, factor in groups
             ],
             momentum=config.momentum,
+            fused=True,  # one pass over the splits, where the default makes four
         )
         # Allocated now, so that a run that is too big fails at once and not at the 30th tree.
         self.momentum: dict[str, Tensor] = {}

@@ -13,7 +13,7 @@ from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
 from dndfnet.errors import UserError
 from dndfnet.models.network import Network
-from dndfnet.runtime.device import autocast
+from dndfnet.runtime.device import autocast, send, set_determinism
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
 from dndfnet.training.leaf_schedules import leaf_schedule
@@ -36,6 +36,11 @@ class StepResult:
 class Trainer:
     def __init__(self, network: Network, config: Config, ranks: Ranks) -> None:
         self.network, self.config, self.ranks = network, config, ranks
+        set_determinism(config.deterministic)
+        if config.backbone.compile:
+            network.backbone.compile()
+        for tree in network.trees[:1]:
+            _ = tree.kernels  # a GPU's are checked now, and not in the middle of a step
         self.clock = Stopwatch(ranks.device)
         self.optimizer = Optimizer(network, config.train)
         self.leaves = leaf_schedule(network, config, ranks, self.clock)
@@ -44,6 +49,20 @@ class Trainer:
         self, step: int, batches: Iterable[Batch], labels: np.ndarray, rate: float
     ) -> StepResult:
         """`batches` are this rank's micro-batches, possibly none; `labels` are all ranks'."""
+        # The one moment at which the host waits for a GPU.
+        *loss_sums, images, norm = self.enqueue(step, batches, labels, rate).tolist()
+        head_losses = [loss_sum / max(images, 1) for loss_sum in loss_sums]
+        loss = float(np.dot(head_losses, self.network.loss_weights))
+        if not math.isfinite(loss + norm):
+            raise Diverged(
+                f"Training diverged at step {step + 1}: the loss or its gradient is not finite."
+            )
+        return StepResult(loss, head_losses, norm, round(images))
+
+    def enqueue(
+        self, step: int, batches: Iterable[Batch], labels: np.ndarray, rate: float
+    ) -> Tensor:
+        """The step's work. Gives each head's summed loss, the images and the gradient's norm."""
         network, seed = self.network.train(), self.config.seed
         # For timm backbones that draw random numbers of their own.
         torch.manual_seed(random_number(seed, Purpose.BACKBONE, step, self.ranks.rank))
@@ -56,7 +75,7 @@ class Trainer:
         with ExitStack() as accumulation:
             with self.clock("heads"):
                 for head in network.heads:
-                    accumulation.enter_context(head.accumulating())
+                    head.accumulate_within(accumulation)
             for batch in batches:
                 if count := len(batch.labels):
                     loss_sums += count * self._backward(step, batch, count / len(labels))
@@ -71,16 +90,18 @@ class Trainer:
             self._average_batch_norm(images / totals[-1])
 
         with self.clock("update"):
-            result = self._checked(step, totals, gradients, len(labels))
+            norm = self._rescale(
+                gradients, totals.new_full((), len(labels)) / totals[-1].clamp_min(1)
+            )
             self.optimizer.step(rate)
         self.leaves.after_step(labels)
-        return result
+        return torch.cat([totals, norm[None]])
 
     def _backward(self, step: int, batch: Batch, share: float) -> Tensor:
         """Add this micro-batch's `share` of the gradient, and return each head's mean loss."""
         network, device, precision = self.network, self.ranks.device, self.config.precision
         with self.clock("loading"):
-            images, labels, indices = (tensor.to(device) for tensor in batch[:3])
+            images, labels, indices = (send(tensor, device) for tensor in batch[:3])
         with self.clock("backbone"), autocast(device, precision):
             features = network.features(images)
 
@@ -115,26 +136,15 @@ class Trainer:
             ]
             self.ranks.sum_(statistics)
 
-    def _checked(
-        self, step: int, totals: Tensor, gradients: list[Tensor], planned_images: int
-    ) -> StepResult:
-        """Stop if anything is not finite. Otherwise clip, and make up for unreadable images."""
-        norm = torch.nn.utils.get_total_norm(gradients)
-        *loss_sums, images, norm_value = torch.cat([totals, norm[None]]).tolist()
-        head_losses = [loss_sum / max(images, 1) for loss_sum in loss_sums]
-        loss = float(np.dot(head_losses, self.network.loss_weights))
-        if not math.isfinite(loss + norm_value):
-            raise Diverged(
-                f"Training diverged at step {step + 1}: the loss or its gradient is not finite."
-            )
-        scale = planned_images / max(images, 1)
-        gradient_norm = norm_value * scale
-        if (limit := self.config.train.clip_norm) and gradient_norm > limit:
-            scale *= limit / gradient_norm
-        if scale != 1:
-            for gradient in gradients:
-                gradient.mul_(scale)
-        return StepResult(loss, head_losses, gradient_norm, round(images))
+    def _rescale(self, gradients: list[Tensor], for_unreadable: Tensor) -> Tensor:
+        """Make up for unreadable images, and clip. Gives the norm before clipping."""
+        norm = torch.nn.utils.get_total_norm(gradients) * for_unreadable
+        scale = for_unreadable
+        if limit := self.config.train.clip_norm:
+            scale = scale * (limit / norm).clamp_max(1)
+        if not scale.is_cpu or scale != 1:
+            torch._foreach_mul_(gradients, scale)
+        return norm
 
 
 def _gradient_of(tensor: Tensor) -> Tensor:

@@ -3,20 +3,25 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dndfnet import Forest
+from dndfnet.evaluation.tree_use import TreeUse
 from dndfnet.forest import reference
 from dndfnet.forest.fitting import fit_tree
 from dndfnet.forest.sharding import shard_by_class
+from tests.helpers import COMPILED_PATHS, INTERPRETED
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-PATHS = pytest.mark.parametrize(
-    ("kernel", "device"),
-    [("auto", "cpu"), ("torch", "cpu"), pytest.param("auto", "cuda", marks=NO_GPU)],
+QUICK = settings(
+    max_examples=15,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
-QUICK = settings(max_examples=15, deadline=None, derandomize=True, database=None)
+# Triton's interpreter is too slow for many samples, or for every depth.
+NOT_INTERPRETED = pytest.mark.parametrize("path", COMPILED_PATHS, indirect=True)
 
 
 def random_case(depth, samples=6, classes=5, seed=0, device="cpu", **options):
@@ -47,13 +52,24 @@ def assert_close(actual, expected, atol=2e-6):
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=1e-4, atol=atol)
 
 
-@PATHS
+@NOT_INTERPRETED
 @pytest.mark.parametrize("inputs_per", ["node", "tree"])
 @pytest.mark.parametrize("depth", range(1, 16))
 def test_loss_gradients_prediction_and_leaf_update(depth, inputs_per, kernel, device):
-    forest, features, labels = random_case(
-        depth, device=device, inputs_per=inputs_per, kernel=kernel, floor=0
+    assert_equals_the_reference(
+        *random_case(depth, device=device, inputs_per=inputs_per, kernel=kernel, floor=0)
     )
+
+
+@INTERPRETED
+@pytest.mark.parametrize("path", ["triton-interpreted"], indirect=True)
+@pytest.mark.parametrize("depth", [1, 2, 5, 9, 15])
+def test_the_same_under_tritons_interpreter(path, depth):
+    inputs_per = "node" if depth < 15 else "tree"
+    assert_equals_the_reference(*random_case(depth, 3, 2, inputs_per=inputs_per, floor=0))
+
+
+def assert_equals_the_reference(forest, features, labels):
     f, sources = float64_logits(forest, features)
     pi, y = forest.leaf_distributions(0).cpu(), labels.cpu()
     f.backward(reference.split_gradient(f.detach(), pi, y) / len(y))
@@ -100,7 +116,6 @@ def test_gradient_agrees_with_finite_differences(inputs_per):
     assert torch.autograd.gradcheck(lambda x, *_: forest(x), inputs)
 
 
-@PATHS
 def test_worked_case(kernel, device):
     forest = Forest(1, 2, trees=1, depth=1, kernel=kernel).to(device)
     torch.nn.init.ones_(forest.trees[0].splits.weight)
@@ -110,7 +125,7 @@ def test_worked_case(kernel, device):
     assert_close(forest.leaf_distributions(0), expected, atol=1e-5)
 
 
-@PATHS
+@NOT_INTERPRETED
 @QUICK
 @given(depth=st.integers(1, 8), classes=st.integers(2, 9), seed=st.integers(0, 999))
 def test_without_a_floor_the_leaf_update_never_raises_the_risk(
@@ -126,7 +141,7 @@ def test_without_a_floor_the_leaf_update_never_raises_the_risk(
     assert risks[-1] < risks[0]
 
 
-@PATHS
+@NOT_INTERPRETED
 @QUICK
 @given(depth=st.integers(1, 9), classes=st.integers(2, 30), seed=st.integers(0, 999))
 def test_default_fit_stays_within_1e_4_of_twenty_exact_updates(
@@ -151,10 +166,10 @@ def test_routing_again_gives_the_leaves_that_caching_gives(cached_samples):
     torch.testing.assert_close(forest.leaf_distributions(0), expected)
 
 
-@PATHS
 @pytest.mark.parametrize("floor", [0, 1e-5])
-def test_saturated_logits_stay_finite_and_never_denormal(kernel, device, floor):
-    forest, features, labels = random_case(15, device=device, kernel=kernel, floor=floor)
+def test_saturated_logits_stay_finite_and_never_denormal(path, kernel, device, floor):
+    depth = 5 if path == "triton-interpreted" else 15
+    forest, features, labels = random_case(depth, device=device, kernel=kernel, floor=floor)
     splits = forest.trees[0].splits
     with torch.no_grad():
         splits.weight.zero_()
@@ -167,25 +182,58 @@ def test_saturated_logits_stay_finite_and_never_denormal(kernel, device, floor):
     for tensor in (loss, features.grad, splits.bias.grad, forest(features), mu):
         assert tensor.isfinite().all()
         assert (tensor[tensor != 0].abs() >= torch.finfo(torch.float32).tiny).all()
-    assert_close(forest.leaf_distributions(0).sum(1), torch.ones(2**15, dtype=torch.float64))
+    assert_close(forest.leaf_distributions(0).sum(1), torch.ones(2**depth, dtype=torch.float64))
 
 
-@PATHS
 def test_an_unlikely_turn_keeps_its_relative_precision(kernel, device):
     forest = Forest(1, 2, trees=1, depth=1, kernel=kernel).to(device)
     torch.nn.init.ones_(forest.trees[0].splits.weight)
-    f = torch.linspace(-40, 40, 999)[:, None]
+    f = torch.linspace(-40, 40, 199)[:, None]
     with torch.no_grad():
         mu = forest.routing(f.to(device), 0)
     torch.testing.assert_close(mu.cpu().double(), reference.routing(f), rtol=1e-5, atol=0)
 
 
-@PATHS
 def test_a_nan_reaches_the_loss(kernel, device):
     forest, features, labels = random_case(6, device=device, kernel=kernel)
     with torch.no_grad():
         forest.trees[0].splits.bias[40] = torch.nan
     assert forest(features, labels).isnan()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_logits_are_walked_in_float32(kernel, device, dtype):
+    forest, _, labels = random_case(10, device=device, kernel=kernel)
+    tree, f = forest.trees[0], 3 * torch.randn(6, 1023).to(dtype)
+    pi, y = forest.leaf_distributions(0).cpu(), labels.cpu()
+    assert_close(tree.kernels.route(f.to(device)), reference.routing(f), atol=1e-17)
+    losses, gradient = tree.kernels.walk(f.to(device, copy=True), labels, tree.leaves, None)
+    assert_close(losses, reference.loss(f, pi, y))
+    assert gradient.dtype == dtype
+    expected = reference.split_gradient(f, pi, y)
+    torch.testing.assert_close(gradient.cpu().double(), expected, rtol=2**-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("inputs", [8, 9, 700])
+def test_weights_spread_to_their_inputs_and_gather_back(kernel, device, inputs):
+    splits = Forest(inputs, 2, 1, 4, inputs * 2 // 3, kernel=kernel).to(device).trees[0].splits
+    chosen = np.unpackbits(splits.mask.cpu().numpy(), axis=1, bitorder="little")[:, :inputs]
+    expected = np.zeros((15, inputs), np.float32)
+    expected[chosen == 1] = splits.weight.detach().cpu().numpy().ravel()
+    dense = splits.matrix()
+    assert np.array_equal(dense.cpu(), expected)
+    assert (
+        splits.kernels_for(dense).gather(dense, splits.mask, inputs * 2 // 3).equal(splits.weight)
+    )
+
+
+def test_the_histogram_of_split_outputs_is_numpys(kernel, device):
+    forest, _, _ = random_case(9, device=device, kernel=kernel)
+    tree, f = forest.trees[0], 8 * torch.randn(6, 511, device=device)
+    use = TreeUse([tree], f.device)
+    use(tree, f, tree.kernels.route(f))
+    expected = np.histogram(f.cpu().double().sigmoid(), 20, (0, 1))[0] / f.numel()
+    np.testing.assert_allclose(use.split_histogram(), expected)
 
 
 def test_threads_change_no_bit_of_the_fused_walk():
@@ -195,7 +243,7 @@ def test_threads_change_no_bit_of_the_fused_walk():
     for threads in (1, 3):
         torch.set_num_threads(threads)
         gradient, counts = logits.clone(), torch.zeros_like(tree.leaves)
-        losses = tree.kernels.walk(gradient, labels, tree.leaves, counts)
+        losses, gradient = tree.kernels.walk(gradient, labels, tree.leaves, counts)
         results.append((losses, gradient, counts, tree.kernels.route(logits)))
     torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -22,7 +22,9 @@ TOLERANCE = 1e-3  # of a tensor's largest entry
     "overrides",
     [
         "forest.leaf_schedule=online",
-        "forest.leaf_schedule=batch forest.trees_per_step=one forest.inputs_per=node",
+        # The floor keeps the loss of a lone image, fitted to itself, above the rounding of log(1).
+        "forest.leaf_schedule=batch forest.trees_per_step=one forest.inputs_per=node "
+        "forest.floor=0.01",
         "forest.leaf_schedule=epoch forest.trees_per_step=one",
         "head=softmax train.clip_norm=0.5",
     ],

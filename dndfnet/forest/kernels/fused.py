@@ -20,7 +20,10 @@ from dndfnet.forest.kernels import NEGLIGIBLE
 _ZERO, _ONE, _NEGLIGIBLE = float32(0), float32(1), float32(NEGLIGIBLE)
 _SATURATED = float32(42)  # exp(−42) is negligible
 _ELEMENTS_WORTH_A_THREAD = 1 << 19
-_LOWEST_BIT = np.array([(byte & -byte).bit_length() - 1 for byte in range(256)], np.int8)
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+# For each byte, how many bits are set, and the positions of those first.
+_SET_BITS = _BITS.sum(1).astype(np.uint8)
+_BIT_POSITIONS = np.argsort(1 - _BITS, axis=1, kind="stable").astype(np.uint32)
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,9 +52,25 @@ def _exp_negative(x: float32) -> float32:
 
 
 @_compiled
+def _read(row: ndarray, n: int) -> float32:
+    """NumPy has no bfloat16, so those arrive as the upper 16 bits of a float32."""
+    if isinstance(row[n], np.uint16):
+        return np.uint32(row[n] << 16).view(float32)
+    return row[n]
+
+
+@_compiled
+def _write(row: ndarray, n: int, value: float32) -> None:
+    if isinstance(row[n], np.uint16):
+        row[n] = np.uint32(float32(value).view(np.uint32) + 0x8000) >> 16  # to the nearest
+    else:
+        row[n] = value
+
+
+@_compiled
 def _descend(logits: ndarray, left: ndarray, right: ndarray, mu: ndarray) -> None:
     for n in range(len(logits)):
-        f = logits[n]
+        f = _read(logits, n)
         odds = _exp_negative(abs(f) if abs(f) < _SATURATED else _SATURATED)
         likely = f if np.isnan(f) else _ONE / (_ONE + odds)
         unlikely = _flush(odds * likely)
@@ -85,7 +104,7 @@ def _ascend(below: ndarray, left: ndarray, right: ndarray, gradient: ndarray) ->
         below_right = below[width:]
         for j in range(width):
             a_left, a_right = below[j], below_right[j]
-            out[j] = _flush(d[j] * a_right - not_d[j] * a_left)
+            _write(out, j, _flush(d[j] * a_right - not_d[j] * a_left))
             below[j] = a_left + a_right
         width //= 2
 
@@ -135,33 +154,47 @@ def _add_counts(
 
 
 @_compiled
+def _count_below(samples: ndarray, logits: ndarray, edges: ndarray, below: ndarray) -> None:
+    # A pass for each edge vectorises, where incrementing a bin would not.
+    for i in samples:
+        row = logits[i]
+        for e, edge in enumerate(edges):
+            count = _ZERO
+            for n in range(len(row)):
+                count += _ONE if _read(row, n) < edge else _ZERO
+            below[i, e] = count
+
+
+@_compiled
 def _chosen_inputs(bits: ndarray, columns: ndarray) -> None:
-    found = 0
+    """Writes eight columns a byte, to spare the CPU a branch. The next byte covers the excess."""
+    found = np.uint64(0)
     for byte in range(len(bits)):
-        remaining = np.int64(bits[byte])
-        while remaining and found < len(columns):
-            columns[found] = 8 * byte + _LOWEST_BIT[remaining]
-            found += 1
-            remaining &= remaining - 1
+        positions, first = _BIT_POSITIONS[bits[byte]], np.uint32(8 * byte)
+        for k in range(8):
+            columns[found + np.uint64(k)] = first + positions[k]
+        found += _SET_BITS[bits[byte]]
 
 
 @_compiled
 def _expand(nodes: ndarray, weight: ndarray, mask: ndarray, dense: ndarray) -> None:
-    columns = np.zeros(weight.shape[1], np.uint32)
+    columns, last = np.zeros(8 * mask.shape[1], np.uint32), np.uint32(dense.shape[1] - 1)
     for n in nodes:
         _chosen_inputs(mask[n], columns)
-        dense[n] = _ZERO
-        for k in range(len(columns)):
-            dense[n, min(columns[k], dense.shape[1] - 1)] = weight[n, k]
+        row, weights = dense[n], weight[n]
+        row[:] = _ZERO
+        for k in range(len(weights)):
+            row[min(columns[k], last)] = weights[k]
 
 
 @_compiled
 def _gather(nodes: ndarray, dense: ndarray, mask: ndarray, weight: ndarray) -> None:
-    columns = np.zeros(weight.shape[1], np.uint32)
+    columns, last = np.zeros(8 * mask.shape[1], np.uint32), np.uint32(dense.shape[1] - 1)
     for n in nodes:
         _chosen_inputs(mask[n], columns)
-        for k in range(len(columns)):
-            weight[n, k] = dense[n, min(columns[k], dense.shape[1] - 1)]
+        row, weights = dense[n], weight[n]
+        for k in range(len(weights)):
+            weights[k] = row[min(columns[k], last)]
 
 
 def _threads(rows: Tensor) -> int:
@@ -181,7 +214,12 @@ def _by_label(rows: Tensor, labels: Tensor) -> list[ndarray]:
 
 
 def _run(kernel: Callable[..., None], shares: Sequence[ndarray], *tensors: Tensor) -> None:
-    arrays = [tensor.detach().numpy() for tensor in tensors]
+    arrays = [
+        tensor.detach()
+        .view(torch.uint16 if tensor.dtype == torch.bfloat16 else tensor.dtype)
+        .numpy()
+        for tensor in tensors
+    ]
     # Threads that last one call: Numba's own pool would fight torch's, and breaks after a fork.
     with ThreadPoolExecutor(len(shares)) as pool:
         others = [pool.submit(kernel, share, *arrays) for share in shares[1:]]
@@ -190,25 +228,37 @@ def _run(kernel: Callable[..., None], shares: Sequence[ndarray], *tensors: Tenso
             other.result()
 
 
+def _readable(logits: Tensor) -> Tensor:
+    return logits if logits.dtype == torch.bfloat16 else logits.float()
+
+
 def route(logits: Tensor) -> Tensor:
-    mu = logits.new_empty(len(logits), logits.shape[1] + 1)
+    mu = logits.new_empty(len(logits), logits.shape[1] + 1, dtype=torch.float32)
     if len(logits):
-        _run(_route, _evenly(logits), logits, mu)
+        _run(_route, _evenly(logits), _readable(logits), mu)
     return mu
 
 
-def walk(logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None) -> Tensor:
-    losses = logits.new_empty(len(logits))
+def walk(
+    logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    losses, gradient = leaves.new_empty(len(logits)), _readable(logits)
     if counts is None:
         shares, counts = _evenly(logits), leaves[:0]
     else:
         shares = _by_label(logits, labels)
-    _run(_walk, shares, logits, labels.contiguous(), leaves, counts, losses)
-    return losses
+    _run(_walk, shares, gradient, labels.contiguous(), leaves, counts, losses)
+    return losses, gradient.to(logits.dtype)
 
 
 def add_counts(mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> None:
     _run(_add_counts, _by_label(mu, labels), mu, labels.contiguous(), leaves, counts)
+
+
+def count_below(logits: Tensor, edges: Tensor) -> Tensor:
+    below = torch.empty(len(logits), len(edges), dtype=torch.int64)
+    _run(_count_below, _evenly(logits), _readable(logits), edges, below)
+    return below.sum(0)
 
 
 def expand(weight: Tensor, mask: Tensor, in_features: int) -> Tensor:

@@ -12,6 +12,7 @@ def _flush(probability: Tensor) -> Tensor:
 
 
 def _decisions(logits: Tensor) -> tuple[Tensor, Tensor]:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     # A second sigmoid, because 1 − d rounds to zero in float32 from a logit of 17.
     return _flush(torch.sigmoid(logits)), _flush(torch.sigmoid(-logits))
 
@@ -34,7 +35,9 @@ def route(logits: Tensor) -> Tensor:
     return _descend(*_decisions(logits))
 
 
-def walk(logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None) -> Tensor:
+def walk(
+    logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None
+) -> tuple[Tensor, Tensor]:
     left, right = _decisions(logits)
     below, probability = _responsibilities(_descend(left, right), labels, leaves)
     if counts is not None:
@@ -45,11 +48,16 @@ def walk(logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None) 
         gradient = left[:, level] * below_right - right[:, level] * below_left
         logits[:, level] = torch.hardshrink(gradient, NEGLIGIBLE)
         below = below_left + below_right
-    return -probability.log()
+    return -probability.log(), logits
 
 
 def add_counts(mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> None:
     counts.index_add_(0, labels, _responsibilities(mu, labels, leaves)[0])
+
+
+def count_below(logits: Tensor, edges: Tensor) -> Tensor:
+    bins = torch.bucketize(logits.to(edges.dtype), edges, out_int32=True, right=True)
+    return bins.flatten().bincount(minlength=len(edges))[: len(edges)].cumsum(0)
 
 
 def _unpack(mask: Tensor, in_features: int) -> Tensor:
@@ -63,5 +71,8 @@ def expand(weight: Tensor, mask: Tensor, in_features: int) -> Tensor:
 
 
 def gather(dense: Tensor, mask: Tensor, split_inputs: int) -> Tensor:
-    chosen = _unpack(mask, dense.shape[1])
-    return dense.flatten()[chosen.flatten()].view(len(dense), split_inputs)
+    # Indexing by the mask would make the host wait to learn the result's size.
+    chosen = torch.nonzero_static(
+        _unpack(mask, dense.shape[1]).flatten(), size=len(dense) * split_inputs
+    )
+    return dense.flatten()[chosen[:, 0]].view(len(dense), split_inputs)

@@ -1,0 +1,69 @@
+"""Time dndfnet against its rivals, and write the tables and the plot into a Markdown page.
+
+On two CPU cores it takes about 20 minutes and 20 GB. Keep the machine otherwise idle.
+"""
+
+import argparse
+import gc
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from benchmarks.runs import REPOSITORY
+from benchmarks.speed.page import write_page
+from benchmarks.speed.suite import RACES
+from benchmarks.speed.timing import Bench, Measured
+from dndfnet.errors import UserError
+from dndfnet.files import write_text
+from dndfnet.runtime.device import choose_device, describe, prepare
+
+MANUAL = REPOSITORY / "docs/performance.md"
+
+
+def measure(bench: Bench, names: list[str], page: Path) -> None:
+    """Timings are kept beside the page, so that some races can be run again on the same machine."""
+    prepare(bench.device, "float32")
+    machine = f"{describe(bench.device)}, with torch {torch.__version__}"
+    if bench != Bench(bench.device):
+        machine += ", at toy sizes and not those named below"
+    kept = page.with_suffix(".json")
+    stored = json.loads(kept.read_text()) if kept.exists() else {}
+    timings = stored["races"] if stored.get("machine") == machine else {}
+    for name in names:
+        print(name, end=": ", flush=True)
+        race = RACES[name](bench)
+        print(", ".join(f"{way} {1000 * each.median:,.1f} ms" for way, each in race.items()))
+        timings[name] = {way: asdict(each) for way, each in race.items()}
+        write_text(kept, json.dumps({"machine": machine, "races": timings}) + "\n")
+        gc.collect()
+    races = {
+        n: {way: Measured(**each) for way, each in race.items()} for n, race in timings.items()
+    }
+    write_page(page, machine, bench.device.type == "cuda", races)
+    print(f"Wrote {page}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=RACES, metavar="RACE", help=", ".join(RACES))
+    parser.add_argument("--page", type=Path, default=MANUAL, help="default: docs/performance.md")
+    parser.add_argument(
+        "--toy", action="store_true", help="tiny sizes, to try the benchmark itself"
+    )
+    arguments = parser.parse_args()
+    if arguments.page.suffix != ".md" or (arguments.toy and arguments.page == MANUAL):
+        parser.error("give --page a .md file, and with --toy one of your own")
+    try:
+        device = choose_device(arguments.device)
+        bench = Bench.toy(device) if arguments.toy else Bench(device)
+        measure(bench, arguments.only or list(RACES), arguments.page)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

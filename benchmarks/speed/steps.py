@@ -1,0 +1,125 @@
+"""Whole networks, through the code that training and scoring run. The images are random."""
+
+import tempfile
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed.timing import Bench, Case, Race, race
+from benchmarks.speed.trees import FLOOR, OURS
+from dndfnet.cli.overrides import run_config
+from dndfnet.data.loading import Batch
+from dndfnet.evaluation.tree_use import TreeUse
+from dndfnet.forest.fitting import refresh_tree
+from dndfnet.forest.products import linear
+from dndfnet.models.network import Network
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.order import SampleOrder
+from dndfnet.training.saving import Saver
+from dndfnet.training.state import State
+from dndfnet.training.step import Trainer
+
+SOFTMAX, PER_NODE = "softmax network", "per-node inputs"
+
+
+def _trainer(bench: Bench, *overrides: str) -> Trainer:
+    sizes = [f"forest.depth={bench.depth}", f"forest.trees={bench.trees}"]
+    sizes += [f"forest.split_inputs={bench.inputs}", f"backbone.name={bench.backbone}"]
+    config = run_config([*sizes, f"train.batch_size={bench.batch}", *overrides])
+    torch.manual_seed(0)
+    return Trainer(Network(config, bench.classes).to(bench.device), config, Ranks(bench.device))
+
+
+def _step(bench: Bench, *overrides: str) -> Case:
+    trainer = _trainer(bench, *overrides)
+    settings, side = trainer.config.train, trainer.config.data.image_size
+    order = SampleOrder(settings.batch_size, settings)
+    images = torch.randint(256, (order.images, side, side, 3), dtype=torch.uint8)
+    labels = torch.randint(bench.classes, (order.images,))
+    parts = map(torch.from_numpy, order.micro_batches(order.batch(0)))
+    batches = [Batch(images[part], labels[part], part, []) for part in parts]
+
+    def step(count: int) -> None:
+        trainer.step(0, batches[:count], labels.numpy(), rate=1e-6)
+        trainer.clock.take_seconds()
+
+    return Case(partial(step, len(batches)), warm_up=partial(step, 1))
+
+
+def one_tree_step(bench: Bench) -> Race:
+    """An idle tree costs no time, so these forests have only the drawn one."""
+    modern = partial(
+        _step, bench, "experiment=modern", "forest.trees=1", "forest.trees_per_step=one"
+    )
+    cases = {OURS: modern(), SOFTMAX: modern("head=softmax")}
+    return race(bench, 3, cases | {PER_NODE: modern("forest.inputs_per=node")})
+
+
+def all_trees_step(bench: Bench) -> Race:
+    modern = partial(_step, bench, "experiment=modern")
+    return race(bench, 3, {OURS: modern(), SOFTMAX: modern("head=softmax")})
+
+
+def paper_step(bench: Bench) -> Race:
+    batch = f"train.batch_size={16 * bench.batch}"
+    paper = partial(_step, bench, "experiment=paper", "forest.trees=1", batch)
+    return race(bench, 2, {OURS: paper(), SOFTMAX: paper("head=softmax")})
+
+
+@torch.no_grad()
+def scoring(bench: Bench, inputs_per: str) -> Race:
+    """The forests' part of eval.py, with the statistics that it keeps for the report."""
+    settings = "experiment=paper", "train.momentum=0", f"forest.inputs_per={inputs_per}"
+    network = _trainer(bench, *settings).network
+    use = TreeUse(network.trees, bench.device)
+    features = [torch.randn(bench.batch, width, device=bench.device) for width in network.widths]
+    heads = list(zip(network.heads, features, strict=True))
+    # One dense matrix stands for each forest's: it is far too large to stay in cache.
+    matrices = [head.trees[0].splits.matrix() for head, _ in heads]
+    mu = torch.rand(bench.batch, 2**bench.depth, device=bench.device)
+
+    def products() -> None:
+        for (head, seen), matrix in zip(heads, matrices, strict=True):
+            for tree in head.trees:
+                linear(tree.splits.inputs(seen), matrix)
+                linear(mu, tree.leaves)
+
+    ours = Case(lambda: [sum(head.members(seen, use)) for head, seen in heads])
+    return race(bench, 3, {OURS: ours, FLOOR: Case(products)})
+
+
+def upkeep(bench: Bench) -> Race:
+    """What a step does to the last forest's tree besides its products and its walk."""
+    trainer = _trainer(bench, "experiment=paper", "forest.trees=1")
+    tree = trainer.network.trees[-1]
+    weight, counts = tree.splits.weight, tree.leaves.clone()
+    dense = tree.splits.matrix()
+
+    def give_gradient() -> None:
+        weight.grad = torch.zeros_like(weight)
+
+    cases = {
+        "copying its weights, for scale": Case(lambda: weight.detach().clone()),
+        "expanding its weights": Case(tree.splits.matrix),
+        "gathering their gradient": Case(lambda: tree.splits._gather(dense)),
+        "the optimiser's step": Case(lambda: trainer.optimizer.step(1e-6), give_gradient),
+        "refreshing online leaves": Case(lambda: refresh_tree(tree, counts, 1.0)),
+    }
+    return race(bench, 9, cases)
+
+
+def saving(bench: Bench) -> Race:
+    """How long the loop waits for a checkpoint of three trees a forest."""
+    trainer = _trainer(bench, "experiment=paper", "forest.trees=3")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Saver(Path(folder), trainer.config, trainer.ranks)) as saver,
+    ):
+        save = partial(saver.save, {"step": 1}, State(trainer).tensors())
+        cases = {
+            OURS: Case(partial(save, wait=False), saver.wait),
+            "checkpoint.background=false": Case(partial(save, wait=True), saver.wait),
+        }
+        return race(bench, 3, cases)

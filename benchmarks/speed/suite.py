@@ -1,0 +1,78 @@
+"""The races, and the targets that they are held to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from benchmarks.speed import steps, trees
+from benchmarks.speed.steps import SOFTMAX
+from benchmarks.speed.timing import Bench, Race
+from benchmarks.speed.trees import COMPILED, FLOOR, TEXTBOOK, TRAFFIC
+
+
+@dataclass(frozen=True)
+class Event:
+    title: str
+    run: Callable[[Bench], Race]
+    # For a rival, the most that dndfnet may take as a multiple of its time.
+    targets: dict[str, float] = field(default_factory=dict)
+    gpu_targets: dict[str, float] | None = None  # where they differ
+
+
+def _fresh_and_saturated(
+    name: str,
+    title: str,
+    run: Callable[..., Race],
+    targets: dict[str, float],
+    gpu_targets: dict[str, float] | None = None,
+) -> dict[str, Event]:
+    return {
+        name: Event(title, partial(run, saturated=False), targets, gpu_targets),
+        f"{name}-saturated": Event(
+            f"{title}, saturated", partial(run, saturated=True), targets, gpu_targets
+        ),
+    }
+
+
+RATIOS = {
+    **_fresh_and_saturated(
+        "tree",
+        "One tree, forward and backward",
+        partial(trees.one_tree, precision="float32"),
+        {FLOOR: 1.15, TEXTBOOK: 1 / 3},
+    ),
+    **_fresh_and_saturated(
+        "bfloat16",
+        "One tree in bfloat16",
+        partial(trees.one_tree, precision="bfloat16"),
+        {FLOOR: 1.5, TEXTBOOK: 1 / 3},
+    ),
+    **_fresh_and_saturated(
+        "walk", "The walk alone", trees.walk, {COMPILED: 1 / 8}, {COMPILED: 1 / 2, TRAFFIC: 2}
+    ),
+    **_fresh_and_saturated(
+        "leaves", "20 leaf iterations on 4,096 samples", trees.leaf_fit, {"forward and backward": 2}
+    ),
+    "step-one": Event(
+        "A step at 224 pixels, one tree a forest", steps.one_tree_step, {SOFTMAX: 1.1}
+    ),
+    "step-all": Event("A step at 224 pixels, all 30 trees", steps.all_trees_step, {SOFTMAX: 1.5}),
+    "step-paper": Event("The paper's two-pass step, batch 4,096", steps.paper_step, {SOFTMAX: 2}),
+    **{
+        f"scoring-{unit}": Event(
+            f"Evaluating 30 trees, inputs per {unit}",
+            partial(steps.scoring, inputs_per=unit),
+            {FLOOR: 1.3},
+        )
+        for unit in ("node", "tree")
+    },
+    "saving": Event("Waiting for a checkpoint of 9 trees", steps.saving),
+}
+UPKEEP = "upkeep"
+GROWTH = ("depth", "trees", "classes", "batch")
+
+RACES: dict[str, Callable[[Bench], Race]] = {
+    **{name: event.run for name, event in RATIOS.items()},
+    UPKEEP: steps.upkeep,
+    **{axis: partial(trees.growth, axis=axis) for axis in GROWTH},
+}

@@ -1,0 +1,57 @@
+"""Saving a checkpoint without holding training up for the disk."""
+
+import resource
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dndfnet.config.run import Config
+from dndfnet.runtime.checkpoints import save_checkpoint
+from dndfnet.runtime.device import memory_bytes
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.planner import memory_limit
+
+_SAFE_SHARE_OF_MEMORY = 0.8
+
+
+class Saver:
+    """Copies the state to host memory, if there is room, and writes that from a thread."""
+
+    def __init__(self, folder: Path, config: Config, ranks: Ranks) -> None:
+        self._folder, self._keep = folder, config.checkpoint.keep
+        self._host_bytes = (
+            memory_limit(config, ranks)
+            if ranks.device.type == "cpu"
+            else memory_bytes(torch.device("cpu"), ranks.on_this_node)
+        )
+        self._has_room: bool | None = None if config.checkpoint.background else False
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[Path] | None = None
+
+    def save(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor], wait: bool) -> None:
+        self.wait()
+        if self._has_room is None:  # asked once, since later peaks include a copy
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+            needed = peak + sum(tensor.nbytes for tensor in tensors.values())
+            self._has_room = needed < _SAFE_SHARE_OF_MEMORY * self._host_bytes
+        if wait or not self._has_room:
+            save_checkpoint(self._folder, header, tensors, self._keep)
+            return
+        copy = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        self._writing = self._thread.submit(save_checkpoint, self._folder, header, copy, self._keep)
+
+    def has_failed(self) -> bool:
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def wait(self) -> None:
+        """Let a write finish, and raise its error if it had one."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
