@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks.speed import steps, trees
 from benchmarks.speed.steps import SOFTMAX
 from benchmarks.speed.timing import Bench, Race
-from benchmarks.speed.trees import COMPILED, FLOOR, TEXTBOOK, TRAFFIC
+from benchmarks.speed.trees import COMPILED, FLOOR, LINEAR, TEXTBOOK, TRAFFIC
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ RATIOS = {
         "tree",
         "One tree, forward and backward",
         partial(trees.one_tree, precision="float32"),
-        {FLOOR: 1.15, TEXTBOOK: 1 / 3},
+        {FLOOR: 1.15, LINEAR: 1.25, TEXTBOOK: 1 / 3},
     ),
     **_fresh_and_saturated(
         "bfloat16",

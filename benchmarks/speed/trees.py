@@ -16,6 +16,7 @@ from dndfnet.runtime.device import autocast
 
 OURS, FLOOR, TORCH_FLOOR = "dndfnet", "floor", "floor by torch.mm"
 TEXTBOOK, COMPILED, TRAFFIC = "textbook", "compiled", "reading and writing its data"
+LINEAR = "nn.Linear of that size"
 
 
 @dataclass
@@ -72,6 +73,12 @@ class Job:
 
         return Case(run)
 
+    def linear_layer(self) -> Case:
+        width = self.trees[0].leaves.shape[1]
+        layer = torch.nn.Linear(self.features.shape[1], width, device=self.features.device)
+        upstream = self.features.new_ones(len(self.features), width)
+        return Case(lambda: layer(self.features).backward(upstream), prepare=layer.zero_grad)
+
     def _with_backward(self, forward: Callable[[], Tensor]) -> Case:
         def run() -> None:
             with autocast(self.features.device, self.precision):
@@ -86,6 +93,7 @@ def one_tree(bench: Bench, precision: str, saturated: bool) -> Race:
     cases = {OURS: job.ours(), FLOOR: job.floor()}
     if precision == "float32":
         cases[TORCH_FLOOR] = job.floor(torch.nn.functional.linear)
+        cases[LINEAR] = job.linear_layer()
     cases[COMPILED] = job.rival(torch.compile(rivals.bottom_up, dynamic=False))
     cases[TEXTBOOK] = job.rival(rivals.textbook)
     return race(bench, 15, cases)

@@ -10,6 +10,7 @@ from dndfnet import Forest
 from dndfnet.evaluation.tree_use import TreeUse
 from dndfnet.forest import reference
 from dndfnet.forest.fitting import fit_tree
+from dndfnet.forest.kernels.threads import for_each
 from dndfnet.forest.sharding import shard_by_class
 from tests.helpers import COMPILED_PATHS, INTERPRETED
 
@@ -247,3 +248,11 @@ def test_threads_change_no_bit_of_the_fused_walk():
         results.append((losses, gradient, counts, tree.kernels.route(logits)))
     torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_an_error_on_one_of_torchs_threads_reaches_the_caller():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    with pytest.raises(ZeroDivisionError):
+        for_each(lambda share: 1 / share, [1, 2, 0, 3])
+    torch.set_num_threads(before)

@@ -6,7 +6,6 @@ over slices that start at zero, which is what lets LLVM vectorise it.
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -16,6 +15,7 @@ from numpy import float32, ndarray
 from torch import Tensor
 
 from dndfnet.forest.kernels import NEGLIGIBLE
+from dndfnet.forest.kernels.threads import for_each
 
 _ZERO, _ONE, _NEGLIGIBLE = float32(0), float32(1), float32(NEGLIGIBLE)
 _SATURATED = float32(42)  # exp(−42) is negligible
@@ -69,9 +69,11 @@ def _write(row: ndarray, n: int, value: float32) -> None:
 
 @_compiled
 def _descend(logits: ndarray, left: ndarray, right: ndarray, mu: ndarray) -> None:
+    for n in range(len(logits)):  # two short loops, since a CPU overlaps their rounds better
+        size = abs(_read(logits, n))
+        left[n] = _exp_negative(size if size < _SATURATED else _SATURATED)
     for n in range(len(logits)):
-        f = _read(logits, n)
-        odds = _exp_negative(abs(f) if abs(f) < _SATURATED else _SATURATED)
+        f, odds = _read(logits, n), left[n]
         likely = f if np.isnan(f) else _ONE / (_ONE + odds)
         unlikely = _flush(odds * likely)
         left[n] = likely if f > _ZERO else unlikely
@@ -220,12 +222,7 @@ def _run(kernel: Callable[..., None], shares: Sequence[ndarray], *tensors: Tenso
         .numpy()
         for tensor in tensors
     ]
-    # Threads that last one call: Numba's own pool would fight torch's, and breaks after a fork.
-    with ThreadPoolExecutor(len(shares)) as pool:
-        others = [pool.submit(kernel, share, *arrays) for share in shares[1:]]
-        kernel(shares[0], *arrays)
-        for other in others:
-            other.result()
+    for_each(lambda share: kernel(share, *arrays), shares)
 
 
 def _readable(logits: Tensor) -> Tensor:
