@@ -35,7 +35,8 @@ def measure(bench: Bench, names: list[str], page: Path) -> None:
     for name in names:
         print(name, end=": ", flush=True)
         race = RACES[name](bench)
-        print(", ".join(f"{way} {1000 * each.median:,.1f} ms" for way, each in race.items()))
+        times = (f"{way} {1000 * each.median:,.1f} ms" for way, each in race.items())
+        print(", ".join(times) or "not on this device")
         timings[name] = {way: asdict(each) for way, each in race.items()}
         write_text(kept, json.dumps({"machine": machine, "races": timings}) + "\n")
         gc.collect()

@@ -34,6 +34,8 @@ def _ratio_table(races: dict[str, Race], on_gpu: bool) -> Iterator[str]:
     yield "|---|---|--:|--:|---|---|"
     for name, event in RATIOS.items():
         targets = (on_gpu and event.gpu_targets) or event.targets
+        if races.get(name) == {}:
+            yield f"| {event.title} | not measured: this device has no such arithmetic | | | | |"
         for way, measured in races.get(name, {}).items():
             cells = [event.title, f"**{way}**", _ms(measured), f"{measured.megabytes:,.0f}", "", ""]
             if way != OURS:

@@ -20,13 +20,11 @@ def textbook(logits: Tensor, labels: Tensor, leaves: Tensor) -> Tensor:
     return torch.nn.functional.nll_loss((_routing(logits) @ leaves.T).log(), labels)
 
 
-def one_row(logits: Tensor, labels: Tensor, leaves: Tensor) -> Tensor:
-    """The same, reading only the true label's row of π."""
-    return -(_routing(logits) * leaves[labels]).sum(1).log().mean()
-
-
 def bottom_up(logits: Tensor, labels: Tensor, leaves: Tensor) -> Tensor:
-    """Without μ: a node's P(y | x) is its children's, blended by d."""
+    """From one row of π, and without μ: a node's P(y | x) is its children's, blended by d.
+
+    Compiled, this is faster than μ times that row.
+    """
     below = leaves[labels]
     levels = logits.split([2**k for k in range(logits.shape[1].bit_length())], dim=1)
     for level in reversed(levels):

@@ -4,6 +4,7 @@ import ctypes
 import re
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ class Bench:
 @dataclass(frozen=True)
 class Case:
     run: Callable[[], object]
-    prepare: Callable[[], object] = lambda: None  # before each run, off the clock
+    prepare: Callable[[], object] = lambda: None  # around each run, off the clock
     warm_up: Callable[[], object] | None = None  # in place of a first run that would take long
 
 
@@ -58,10 +59,12 @@ def race(bench: Bench, rounds: int, cases: dict[str, Case]) -> Race:
     for case in cases.values():
         case.prepare()
         (case.warm_up or case.run)()
+        case.prepare()
     # The first round starts from a trimmed heap, so that its peak can be seen.
     peaks, seconds = {}, {name: list[float]() for name in cases}
+    turns = deque(cases.items())
     for _ in range(min(rounds, bench.most_rounds)):
-        for name, case in cases.items():
+        for name, case in turns:
             case.prepare()
             before = None if name in peaks else _reset_peak(bench.device)
             start = _now(bench.device)
@@ -69,6 +72,8 @@ def race(bench: Bench, rounds: int, cases: dict[str, Case]) -> Race:
             seconds[name].append(_now(bench.device) - start)
             if before is not None:
                 peaks[name] = max(_peak(bench.device) - before, 0) / 1e6
+            case.prepare()  # frees what the run left, which the next case would pay for
+        turns.rotate()
     return {name: Measured(seconds[name], peaks[name]) for name in cases}
 
 

@@ -12,9 +12,9 @@ from benchmarks.speed.timing import Bench, Case, Race, race
 from dndfnet import Forest
 from dndfnet.forest.products import linear
 from dndfnet.forest.tree import Tree
-from dndfnet.runtime.device import autocast
+from dndfnet.runtime.device import autocast, has_bfloat16
 
-OURS, FLOOR, TORCH_FLOOR = "dndfnet", "floor", "floor by torch.mm"
+OURS, FLOOR = "dndfnet", "floor"
 TEXTBOOK, COMPILED, TRAFFIC = "textbook", "compiled", "reading and writing its data"
 LINEAR = "nn.Linear of that size"
 
@@ -60,7 +60,7 @@ class Job:
 
         return self._with_backward(lambda: torch.stack([*map(of_tree, self.trees)]).mean())
 
-    def floor(self, product: Callable[[Tensor, Tensor], Tensor] = linear) -> Case:
+    def floor(self) -> Case:
         """Each tree's three products, with no bias and no change of precision."""
         dtype = getattr(torch, self.precision)
         features = self.features.detach().to(dtype)
@@ -68,8 +68,8 @@ class Job:
 
         @torch.no_grad()
         def run() -> object:
-            each = ((product(features, weight), weight) for weight in weights)
-            return [(product(f, weight.T), product(f.T, features.T)) for f, weight in each]
+            each = ((linear(features, weight), weight) for weight in weights)
+            return [(linear(f, weight.T), linear(f.T, features.T)) for f, weight in each]
 
         return Case(run)
 
@@ -89,10 +89,11 @@ class Job:
 
 
 def one_tree(bench: Bench, precision: str, saturated: bool) -> Race:
+    if precision == "bfloat16" and not has_bfloat16(bench.device):
+        return {}  # beside an imitation's slow products, any walk would look free
     job = replace(Job.of(bench, saturated=saturated), precision=precision)
     cases = {OURS: job.ours(), FLOOR: job.floor()}
     if precision == "float32":
-        cases[TORCH_FLOOR] = job.floor(torch.nn.functional.linear)
         cases[LINEAR] = job.linear_layer()
     cases[COMPILED] = job.rival(torch.compile(rivals.bottom_up, dynamic=False))
     cases[TEXTBOOK] = job.rival(rivals.textbook)

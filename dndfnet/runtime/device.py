@@ -62,6 +62,12 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bfloat16")
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy from pinned memory joins a GPU's queue, where any other would wait for it to empty."""
     if device.type == "cuda":
@@ -83,7 +89,7 @@ def prepare(device: torch.device, precision: str, memory_gib: float | None = Non
     if memory_gib:
         share = memory_gib * 2**30 / memory_bytes(device, 1)
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
-    if precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+    if precision == "bfloat16" and not has_bfloat16(device):
         raise UserError(f"{describe(device)} has no bfloat16. Give precision=float32.")
     # cuDNN rounds float32 convolutions to TF32 unless told not to.
     torch.backends.cudnn.allow_tf32 = precision != "float32"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from dndfnet.config.run import Config
 from dndfnet.models.network import Network
+from dndfnet.runtime.device import has_bfloat16
 from dndfnet.training.order import SampleOrder
 
 _FEW_SAMPLES_A_CLASS = 20
@@ -30,6 +31,8 @@ def doubts(config: Config, network: Network, order: SampleOrder, classes: int) -
             "With one image at a time, batch norm has no statistics and does nothing. "
             "Raise train.micro_batch_size, or each rank's share of train.batch_size."
         )
+    if config.precision == "bfloat16" and not has_bfloat16(next(network.parameters()).device):
+        yield "This CPU has no bfloat16, and imitating it is very slow. Give precision=float32."
     backbone = config.backbone
     if backbone.frozen and not (backbone.pretrained or backbone.init_from):
         yield "The frozen backbone has random weights. See backbone.pretrained and init_from."

@@ -17,7 +17,7 @@ from dndfnet.forest import reference
 from tests.helpers import HAS_A_GPU
 
 
-@pytest.mark.parametrize("rival", [rivals.textbook, rivals.one_row, rivals.bottom_up])
+@pytest.mark.parametrize("rival", [rivals.textbook, rivals.bottom_up])
 def test_a_rival_gives_the_references_loss_and_gradient(rival):
     torch.manual_seed(0)
     f, leaves = torch.randn(5, 63, requires_grad=True), torch.randn(4, 64).softmax(0)

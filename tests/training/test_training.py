@@ -124,13 +124,15 @@ def test_unreadable_training_images_are_named_and_skipped_within_a_budget(
 @pytest.mark.parametrize(
     ("override", "warning"),
     [
+        ("precision=bfloat16", "no bfloat16"),
         ("forest.leaf_schedule=batch", "Leaves fitted to only 10 images"),
         ("forest.leaf_schedule=batch", "train.batch_size=11 would split the epoch evenly"),
         ("train.micro_batch_size=1", "batch norm has no statistics"),
         ("backbone.frozen=true", "random weights"),
     ],
 )
-def test_doubtful_settings_are_warned_about(small, tmp_path, override, warning):
+def test_doubtful_settings_are_warned_about(small, tmp_path, monkeypatch, override, warning):
+    monkeypatch.setattr("dndfnet.training.doubts.has_bfloat16", lambda _: False)
     assert warning in succeed("train", *small, override, "train.max_steps=1", f"run_dir={tmp_path}")
 
 
