@@ -7,16 +7,13 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from benchmarks.pages import write_passage
 from benchmarks.speed.suite import GROWTH, RATIOS, UPKEEP
 from benchmarks.speed.timing import Measured, Race
 from benchmarks.speed.trees import FLOOR, OURS, TEXTBOOK
-from dndfnet.files import write_text
-
-BEGIN, END = "<!-- written by benchmarks.speed -->", "<!-- end of what it writes -->"
 
 
 def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -> None:
-    """Replace what stands between the marks, or add it at the end."""
     lines = [f"Measured on {machine}.", "", *_ratio_table(races, on_gpu)]
     if UPKEEP in races:
         lines += ["", "| One tree with 2,064 features | ms |", "|---|--:|"]
@@ -25,8 +22,7 @@ def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -
         plot = page.with_suffix(".png")
         _plot({axis: races[axis] for axis in axes}).savefig(plot, dpi=100)
         lines += ["", f"![Time and memory of a forward and backward pass]({plot.name})"]
-    before, _, rest = (page.read_text() if page.exists() else "").partition(BEGIN)
-    write_text(page, "\n".join([before + BEGIN, *lines, END]) + (rest.partition(END)[2] or "\n"))
+    write_passage(page, "benchmarks.speed", lines)
 
 
 def _ratio_table(races: dict[str, Race], on_gpu: bool) -> Iterator[str]:

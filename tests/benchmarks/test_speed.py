@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from benchmarks import gpu
+from benchmarks.pages import END, mark
 from benchmarks.speed import rivals
 from benchmarks.speed.__main__ import measure
-from benchmarks.speed.page import BEGIN, END, write_page
+from benchmarks.speed.page import write_page
 from benchmarks.speed.suite import RACES, RATIOS
 from benchmarks.speed.timing import Bench, Measured
 from benchmarks.speed.trees import FLOOR, OURS, TEXTBOOK
@@ -31,7 +32,7 @@ def test_a_rival_gives_the_references_loss_and_gradient(rival):
 def test_every_race_runs_and_reaches_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # it takes minutes
     page = tmp_path / "speed.md"
-    page.write_text(f"Before\n{BEGIN}\nstale\n{END}\nAfter\n")
+    page.write_text(f"Before\n{mark('benchmarks.speed')}\nstale\n{END}\nAfter\n")
     measure(Bench.toy(torch.device("cpu")), list(RACES), page)
     text = page.read_text()
     assert text.startswith("Before\n")

@@ -1,5 +1,7 @@
 """What makes a step fast must not change it: queueing, compiling, saving in the background."""
 
+import os
+import shutil
 import threading
 from contextlib import closing, nullcontext
 
@@ -88,6 +90,7 @@ def test_the_deterministic_pool_is_the_usual_one(side):
     torch.testing.assert_close(_pool_to_4x4(maps), usual)
 
 
+@pytest.mark.skipif(not (shutil.which("g++") or os.environ.get("CI")), reason="needs g++")
 def test_a_compiled_backbone_changes_only_the_rounding(small, tmp_path):
     common = [*small, "train.batch_size=7", "train.micro_batch_size=7", "train.lr=0.002"]
     common += ["train.epochs=1", "backbone.taps=1"]
