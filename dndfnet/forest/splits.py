@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dndfnet.forest.kernels import Kernels, plain
 from dndfnet.forest.kernels.choice import kernels_for
-from dndfnet.forest.products import linear
+from dndfnet.forest.products import add_linear_, linear
 
 
 def draw_mask(nodes: int, in_features: int, split_inputs: int) -> Tensor:
@@ -86,10 +86,8 @@ class Splits(nn.Module):
             return self._gather(linear(logit_gradient.T, inputs.T))
         if self._held_gradient is None:
             self._held_gradient = linear(logit_gradient.T, inputs.T).to(self.weight.dtype)
-        elif inputs.dtype == self._held_gradient.dtype:
-            self._held_gradient.addmm_(logit_gradient.T, inputs)
         else:
-            self._held_gradient += logit_gradient.T @ inputs
+            add_linear_(self._held_gradient, logit_gradient.T, inputs.T)
         return None
 
     @contextmanager
