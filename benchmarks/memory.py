@@ -32,6 +32,7 @@ CASES = {  # training images, and overrides
         [*ONE_STEP, "data.image_size=32", "forest.depth=10", "train.micro_batch_size=250"],
     ),
     "modern": (1000, ["experiment=modern", "train.batch_size=64", "train.max_steps=3"]),
+    "tiny": (1000, ["experiment=tiny", "forest.depth=13", "train.max_steps=3"]),
     "baseline": (1000, ["experiment=baseline", "train.max_steps=3"]),
 }
 

@@ -1,6 +1,6 @@
 """Time dndfnet against its rivals, and write the tables and the plot into a Markdown page.
 
-On two CPU cores it takes about 25 minutes and 20 GB. Keep the machine otherwise idle.
+On two CPU cores it takes about 20 minutes and 20 GB. Keep the machine otherwise idle.
 """
 
 import argparse

@@ -22,7 +22,7 @@ _FLOAT = 4
 # Python with its libraries on a CPU, or CUDA's context on a GPU.
 _RUNTIME_BYTES = int(0.9 * GIB)
 # Gradients in flight and the allocator's slack, over the activations that autograd saves.
-_ACTIVATION_FACTOR = 1.6
+_ACTIVATION_FACTOR = 1.25
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class _Shapes:
         return [
             Need(
                 "the features that leaves are fitted to",
-                samples * _FLOAT * (sum(widths) + max(widths)),
+                2 * samples * _FLOAT * sum(widths),  # in micro-batches, and joined
                 "train.batch_size, or add ranks"
                 if self.schedule == "batch"
                 else "it by adding ranks, or by forest.leaf_schedule=online",
