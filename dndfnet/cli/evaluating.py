@@ -102,6 +102,8 @@ def _timm_candidate(name: str, settings: EvalConfig) -> Candidate:
 def _with_replacements(values: dict[str, Any], settings: EvalConfig) -> Config:
     if settings.data["root"]:
         values["data"]["val_root"] = None  # it would win over the new root
+        if settings.split == "val" and settings.data["root"] != values["data"]["root"]:
+            values["data"]["holdout_per_class"] = 0  # so that a root without splits is scored whole
     for group in ("train", "data", "wandb"):
         given = getattr(settings, group).items()
         values[group] |= {key: value for key, value in given if value is not None}

@@ -30,7 +30,7 @@ def main() -> None:
 def _work(arguments: Sequence[str]) -> int:
     own, paths = take_own(arguments, _Options.model_fields)
     options = checked(_Options, own)
-    if len(paths) < 2:
+    if len(paths) < 2 or paths[-1].endswith(".safetensors"):
         raise UserError("Give a model and then some images: dndfnet-predict MODEL IMAGE_OR_FOLDER")
 
     import numpy as np

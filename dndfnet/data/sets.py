@@ -130,6 +130,11 @@ def _open_validation(config: DataConfig, classes: Sequence[str] | None) -> Image
     kept = subsets.relabelled(images, classes)
     if not len(kept):
         subsets.require_classes(images, images.classes, classes)
+    if absent := len(classes) - len(np.unique(kept.labels)):
+        log.warning(
+            f"{images.index.folder} has no image of {absent:,} of the {len(classes):,} classes. "
+            f"{len(kept):,} of its {len(images):,} images are of the others."
+        )
     return subsets.first_of_each_class(kept, config.val_per_class)
 
 

@@ -22,6 +22,7 @@ class Training:
     total_steps: int
     steps_per_epoch: int
     images: int
+    fingerprint: str  # of those images
     seconds: float
 
 
@@ -44,6 +45,7 @@ class Candidate:
             header["total_steps"],
             header["steps_per_epoch"],
             header["training_images"],
+            header["training_fingerprint"],
             header["seconds"],
         )
         digest = saved.checkpoint.digest

@@ -77,7 +77,7 @@ def score_entries(
 
 def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
     config = candidate.config
-    split = settings.split or held_out_split(config.data)
+    split = settings.split or ("val" if settings.data["val_root"] else held_out_split(config.data))
     data = {key: value for key, value in config.substance().items() if key.startswith("data.")}
     places = config.data.root, config.data.val_root
     key = _key(candidate.digest, config.precision, data, places)
@@ -86,6 +86,8 @@ def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
     stored = None if settings.rescore else ranks.on_first(lambda: Result.read(path))
     try:
         images = open_images(config.data, split, candidate.classes)
+        if split == "holdout":
+            _require_own_training_set(candidate)
     except UserError as error:
         if stored is None:
             raise
@@ -95,12 +97,25 @@ def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
     return _Task(candidate, split, path, images, stored, images.fingerprint)
 
 
+def _require_own_training_set(candidate: Candidate) -> None:
+    """A hold-out cut from other images would be neither the run's nor a whole validation set."""
+    data = candidate.config.data
+    found = open_images(data, "train", candidate.classes).fingerprint
+    if candidate.training and found != candidate.training.fingerprint:
+        raise UserError(
+            f"{data.root} does not hold the images that {candidate.name} was trained on, so it "
+            "lacks that run's hold-out. Give split=val to score its validation images."
+        )
+
+
 def _entry(tasks: list[_Task], settings: EvalConfig, ranks: Ranks) -> Entry:
     members = [task.candidate for task in tasks]
     if len(tasks) == 1:
         result = _reused(tasks[0]) or _score(tasks[0], settings, ranks, None)
         return Entry(members, [result], result)
 
+    if len({(member.directory.path.resolve(), member.digest) for member in members}) < len(members):
+        raise UserError("An ensemble lists one checkpoint twice. Give each run once.")
     config = members[0].config
     for key in ("backbone.taps", "network.predict"):
         if len({str(member.config.substance()[key]) for member in members}) > 1:

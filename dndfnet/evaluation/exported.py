@@ -84,6 +84,10 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Model
     is run, and nothing is downloaded.
     """
     path = Path(path).expanduser()
+    if not path.exists():
+        raise UserError(
+            f"{path} does not exist. Give only the path of an exported model or of a run directory."
+        )
     with torch.random.fork_rng(devices=[]):  # building a network draws weights
         if path.is_file() and path.suffix != ".npz":
             model = _read_exported(path)

@@ -37,7 +37,10 @@ class SavedRun:
             inside_a_run = path.parent.name == "checkpoints"
             return cls(RunDir(path.parents[inside_a_run]), Checkpoint.open(path))
         if not path.exists():
-            raise UserError(f"{path} does not exist. Give the run_dir that training printed.")
+            several = ", or several as 'run=[A,B]'" if "," in str(path) else ""
+            raise UserError(
+                f"{path} does not exist. Give the run_dir that training printed{several}."
+            )
         run = RunDir(path)
         if step is None:
             if checkpoint := newest_sound_checkpoint(run.checkpoints):

@@ -32,11 +32,11 @@ class Paired:
 def paired(ours: np.ndarray, theirs: np.ndarray) -> Paired:
     """Student's interval on the per-image differences, and McNemar's exact test.
 
-    For the test, an image that is right only by the luck of a tie counts as wrong.
+    Where classes tie, the test's two counts are those expected if each model drew lots.
     """
     gaps = 100 * (ours - theirs)
-    only_ours = int(((ours > 0) & (theirs == 0)).sum())
-    only_theirs = int(((ours == 0) & (theirs > 0)).sum())
+    only_ours = round(float(ours @ (1 - theirs)))
+    only_theirs = round(float(theirs @ (1 - ours)))
     discordant = only_ours + only_theirs
     p = float(stats.binomtest(only_ours, discordant).pvalue) if discordant else 1.0
     mean = float(gaps.mean())

@@ -111,6 +111,7 @@ def _curve(axes: Axes, rows: History, key: str, label: str, **style: Any) -> Non
         epochs, values = [row["epoch"] for row in rows], [row[key] for row in rows]
         marker = "o" if len(rows) <= _MOST_MARKERS else None
         axes.plot(epochs, values, label=label, marker=marker, **style)
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
 
 
 def _head_curves(axes: Axes, rows: History, prefix: str, **style: Any) -> None:

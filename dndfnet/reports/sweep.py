@@ -1,5 +1,6 @@
 """One table and one plot for the runs of a sweep."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,16 +23,18 @@ def write_sweep_report(
     reports = [summarize(entry, None) for entry in entries]
     first = entries[0].first.config
     varied = {key for entry in entries for key in differences(first, entry.first.config)}
-    others = sorted(varied - {"forest.depth", "forest.trees"})
+    others = sorted(varied - {"head", "forest.depth", "forest.trees"})
     runs = sorted(
         (_run(entry, report, others) for entry, report in zip(entries, reports, strict=True)),
         key=lambda run: (run["settings"], run["depth"] or 0, run["trees"] or 0),
     )
     k = deciding_k(reports[0])
-    best = min(reports, key=lambda report: report[f"top{k}_error"])
+    best = min(reports, key=lambda report: (report[f"top{k}_error"], report["log_loss"]))
+    tied = sum(report[f"top{k}_error"] == best[f"top{k}_error"] for report in reports) - 1
     sentence = (
         f"Of {len(runs)} runs, {best['name']} has the lowest top-{k} error, "
         f"{best[f'top{k}_error']:.2f}%, which flatters it since it was picked on the same images"
+        + (f"; {tied} more have that error, and no lower log-loss" if tied else "")
         + (f"; not scored: {', '.join(left_out)}" if left_out else "")
         + f"; {against_paper(best)}."
     )
@@ -54,7 +57,8 @@ def write_sweep_report(
         "Errors are per cent, with 95% intervals. Hours are those spent in training steps, on each "
         "run's own hardware. MB is the size of a checkpoint.",
     )
-    write_outputs(folder, report, title=name, tables={"sweep": table}, pictures=[_plot(runs)])
+    plot = _by_depth if len({run["depth"] for run in runs} - {None}) > 1 else _by_run
+    write_outputs(folder, report, title=name, tables={"sweep": table}, pictures=[plot(runs)])
     return report, [table]
 
 
@@ -71,7 +75,20 @@ def _run(entry: Entry, report: Report, others: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _plot(runs: list[dict[str, Any]]) -> Picture:
+def _by_run(runs: list[dict[str, Any]]) -> Picture:
+    with styled(width=9.6) as figure:
+        figure.set_figheight(min(1.2 + 0.3 * len(runs), 60))
+        error, cost = figure.subplots(1, 2, sharey=True)
+        for row, run in enumerate(runs):
+            error.plot(run["top5_interval"], [row, row], "C0-", run["top5_error"], row, "C0o")
+            cost.barh(row, run["hours"], 0.5, color="C0")
+        error.set_yticks(range(len(runs)), [textwrap.fill(run["name"], 60) for run in runs])
+        error.set(xlabel="Top-5 error (%)", ylim=(len(runs) - 0.5, -0.5))
+        cost.set(xlabel="Hours")
+        return picture("sweep", "Each run's error, with its 95% interval, and its cost.", figure)
+
+
+def _by_depth(runs: list[dict[str, Any]]) -> Picture:
     lines = defaultdict(list)
     for run in runs:
         trees = f"forest.trees={run['trees']}" if run["trees"] else "softmax"

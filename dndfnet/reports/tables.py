@@ -116,7 +116,8 @@ def _runs(report: Report) -> Table:
     rows: list[list[Cell]] = []
     for side in sides(report):
         if across := side["across_runs"]:
-            rows += [[run["name"], run["top1_error"], run["top5_error"]] for run in side["runs"]]
+            role = "" if side is report else " (baseline)"
+            rows += [[r["name"] + role, r["top1_error"], r["top5_error"]] for r in side["runs"]]
             varied = ", ".join(across["differ_in"]) or "nothing"
             for statistic, label in (("mean", "Mean"), ("deviation", "Standard deviation")):
                 errors = [across[f"top{k}_error"][statistic] for k in (1, 5)]

@@ -7,6 +7,9 @@ from dndfnet.evaluation.published import BASELINE, FOREST
 
 def verdict(report: dict[str, Any]) -> str:
     clauses = [_against_baseline(report) if report["baseline"] else _alone(report)]
+    if others := _other_differences(report):
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        clauses.append(f"besides the head, the runs differ in {', '.join(others[:3])}{more}")
     sides = [report, report["baseline"]] if report["baseline"] else [report]
     for side in sides:
         for run in side["runs"]:
@@ -16,6 +19,13 @@ def verdict(report: dict[str, Any]) -> str:
                     f"of {training['total_steps']:,}"
                 )
     return "; ".join([*clauses, against_paper(report)]) + "."
+
+
+def _other_differences(report: dict[str, Any]) -> list[str]:
+    """Settings whose effect would pass for the head's."""
+    settings = report["comparison"]["settings"] if report["baseline"] else {}
+    others = set(settings) - {"head", "seed", "experiment"} if "head" in settings else set()
+    return sorted(others, key=lambda key: (not key.startswith("train."), key))
 
 
 def p_value(p: float) -> str:

@@ -81,9 +81,10 @@ def _announce(
 ) -> None:
     forest, classes = config.forest, len(images.classes)
     head = f"{forest.trees} trees of depth {forest.depth}" if config.head == "forest" else "softmax"
+    watched = "held-out training" if config.data.holdout_per_class else "validation"
     log.info(f"Run:      {config.run_dir}")
     log.info(
-        f"Data:     {len(images):,} training and {len(held_out):,} held-out images "
+        f"Data:     {len(images):,} training and {len(held_out):,} {watched} images "
         f"of {classes} classes, at {config.data.image_size} pixels"
     )
     log.info(f"Network:  {config.backbone.name}, with {config.backbone.taps} × {head}")

@@ -61,6 +61,12 @@ def test_statistics_worked_by_hand():
     assert spread([1, 2, 3]) == (2, 1)
 
 
+def test_tied_classes_count_by_their_chance():
+    ours, theirs = np.array([1.0] * 12 + [0.0] * 24), np.full(36, 1 / 3)
+    test = paired(ours, theirs)
+    assert (test.only_ours_wrong, test.only_theirs_wrong, test.mcnemar_p) == (8, 8, 1)
+
+
 def test_identical_results_are_not_a_certain_tie():
     test = paired(np.zeros(10), np.zeros(10))
     assert (test.difference, test.mcnemar_p, test.is_clear) == (0, 1, False)

@@ -109,6 +109,7 @@ def test_an_ensemble_averages_its_members_and_gives_their_spread(runs, pictures)
     expected = {"mean": np.mean(errors), "deviation": np.std(errors, ddof=1)}
     assert found["across_runs"]["top1_error"] == pytest.approx(expected)
     assert "Scoring" not in succeed("eval", arguments)
+    assert "twice" in refusal("eval", f"run=[{members[0]},{members[0]}]")
     assert "network.predict" in refusal("eval", f"run=[{members[0]},{runs / 'softmax'}]")
 
 
@@ -152,6 +153,25 @@ def test_runs_on_different_images_or_classes_are_refused(runs, small, tmp_path):
     assert "different images" in refusal("eval", f"run={runs}/forest", f"baseline={runs}/other")
     foreign = write_class_folders(tmp_path / "foreign", classes=("cat", "dog"))
     assert "classes" in refusal("eval", f"run={runs}/forest", f"data.root={foreign}")
+
+
+def test_a_hold_out_is_cut_only_from_the_runs_own_images(small, pictures, tmp_path):
+    run, other = tmp_path / "run", write_class_folders(tmp_path / "other", val=(4, 4, 4)) / "val"
+    succeed("train", *small, "data.holdout_per_class=1", f"run_dir={run}")
+    assert "split=val" in refusal("eval", f"run={run}", f"data.root={other}")
+    for arguments, expected in [
+        ([f"data.root={shutil.copytree(pictures, tmp_path / 'moved')}"], ("holdout", 3)),
+        ([f"data.root={other}", "split=val"], ("val", 12)),
+        ([f"data.val_root={other}"], ("val", 12)),
+    ]:
+        succeed("eval", f"run={run}", *arguments)
+        assert (report(run)["split"], report(run)["images"]) == expected
+
+
+def test_classes_without_an_image_are_pointed_out(runs, pictures, tmp_path):
+    shutil.copytree(pictures / "val/red", tmp_path / "few/val/red")
+    output = succeed("eval", f"run={runs}/forest", f"data.root={tmp_path}/few")
+    assert "no image of 2 of the 3 classes" in output
 
 
 def test_every_layout_gives_the_same_report(tmp_path):

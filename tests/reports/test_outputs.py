@@ -96,3 +96,14 @@ def test_a_sweep_gets_one_table_and_one_plot(small, tmp_path):
     assert "not scored: forest.depth-3_forest.trees-2" in found["verdict"]
     assert all(run["hours"] > 0 for run in found["sweep"])
     assert (tmp_path / "eval/figures/sweep.png").stat().st_size
+
+
+def test_a_sweep_at_one_depth_is_plotted_run_by_run(small, tmp_path):
+    rates = ["train.lr=0.01,0.02", "train.max_steps=1"]
+    succeed("train", "--multirun", *small, *rates, f"run_dir={tmp_path}")
+    succeed("eval", f"run={tmp_path}")
+    assert [run["settings"] for run in report(tmp_path)["sweep"]] == [
+        "train.lr=0.01",
+        "train.lr=0.02",
+    ]
+    assert "with its 95% interval, and its cost" in (tmp_path / "eval/report.html").read_text()

@@ -19,12 +19,18 @@ def paired_test(difference, is_clear):
     return {"difference": difference, "interval": interval, "mcnemar_p": 0.01, "is_clear": is_clear}
 
 
-def compared(difference, is_clear, means=None, reasons=(), **run):
+def compared(difference, is_clear, means=None, reasons=(), settings=("head", "seed"), **run):
     return verdict(
         side("forest", 10 + difference, **run)
         | {"images": 50_000, "classes": 1000, "crops": 1, "not_comparable_because": reasons}
         | {"baseline": side("softmax", 10)}
-        | {"comparison": {"top5": paired_test(difference, is_clear), "means": means}}
+        | {
+            "comparison": {
+                "top5": paired_test(difference, is_clear),
+                "means": means,
+                "settings": settings,
+            }
+        }
     )
 
 
@@ -41,12 +47,14 @@ def test_the_verdict_follows_the_paired_test(difference, is_clear, words):
     assert words in sentence
     assert "published 7.84% (dNDF.NET) and 10.02%" in sentence
     assert "not comparable" not in sentence
+    assert "besides" not in sentence
     assert ". " not in sentence
 
 
 def test_caveats_reach_the_verdict():
     assert "averaged there is no clear" in compared(-2, True, {"top5": paired_test(-1, False)})
     assert "not comparable" in compared(-2, True, reasons=["it is small"])
+    assert "differ in train.epochs;" in compared(-2, True, settings=["head", "train.epochs"])
     assert "pretrained" in compared(-2, True, pretraining=["weights"])
     assert "departs from 1 of" in compared(-2, True, departures={"forest.depth": {}})
 
