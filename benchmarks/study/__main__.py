@@ -1,0 +1,66 @@
+"""Run the trials of stages.yaml that have no result yet, and write the tables of docs/results.md.
+
+It can be interrupted and started again. To repeat the whole study, give a --page of your own.
+"""
+
+import argparse
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from benchmarks.runs import REPOSITORY
+from benchmarks.study.page import write_stage
+from benchmarks.study.stages import Results, Stage, read_stages
+from benchmarks.study.trial import run_trial
+from dndfnet.errors import UserError
+
+STAGES = Path(__file__).with_name("stages.yaml")
+MANUAL = REPOSITORY / "docs/results.md"
+
+
+def study(stages: list[Stage], data: Path | None, page: Path, runs: Path, jobs: int) -> None:
+    """Results are kept in a folder beside the page. Without `data`, only the page is written."""
+    results = Results(page.with_suffix(""))
+    threads = max(1, len(os.sched_getaffinity(0)) // jobs)
+
+    def run(overrides: list[str], data: Path) -> str:
+        results.keep(overrides, run_trial(overrides, data, runs, threads))
+        return " ".join(overrides)
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        trials = (stage.overrides(trial) for stage in stages for trial in stage.trials)
+        started = [pool.submit(run, each, data) for each in trials if data and not results.of(each)]
+        for count, trial in enumerate(as_completed(started), 1):
+            print(f"{count} of {len(started)}: {trial.result()}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for stage in stages:
+            write_stage(page, stage, results)
+
+
+def main() -> None:
+    stages = read_stages(STAGES)
+    parser = argparse.ArgumentParser("python -m benchmarks.study", description=__doc__)
+    parser.add_argument("--data", type=Path, help="Tiny ImageNet; without it, nothing is trained")
+    parser.add_argument("--only", nargs="+", choices=stages, default=list(stages))
+    parser.add_argument("--page", type=Path, default=MANUAL, help="default: docs/results.md")
+    parser.add_argument("--jobs", type=int, default=2, help="trials at a time; default: 2")
+    arguments = parser.parse_args()
+    if arguments.page.suffix != ".md" or arguments.jobs < 1:
+        parser.error("give --page a .md file, and --jobs at least 1")
+    chosen = [stages[name] for name in arguments.only]
+    runs = Path("runs", f"study_{arguments.page.stem}")
+    try:
+        arguments.page.parent.mkdir(parents=True, exist_ok=True)
+        study(chosen, arguments.data, arguments.page, runs, arguments.jobs)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command continues the study.")
+    print(f"Wrote {arguments.page}")
+
+
+if __name__ == "__main__":
+    main()
