@@ -19,7 +19,9 @@ from pydantic import PositiveInt
 from dndfnet.cli.command import run_command
 from dndfnet.cli.overrides import checked, run_config, take_own
 from dndfnet.config.base import Settings
+from dndfnet.config.data import DataConfig
 from dndfnet.config.run import Config
+from dndfnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -91,17 +93,29 @@ def _plan(config: Config, options: _Options) -> int:
 
 def _data_size(config: Config) -> tuple[int, int, int]:
     from dndfnet.data.sets import held_out_split, open_images
-    from dndfnet.evaluation import published
 
     if config.data.root is None and config.data.builtin is None:
-        size = published.TRAINING_IMAGES, published.VALIDATION_IMAGES, published.CLASSES
-        note = " (ImageNet's, as there is no data.root)"
+        size, note = _imagenet_size(config.data), " (ImageNet's, as there is no data.root)"
     else:
         images = open_images(config.data, "train")
         held_out = open_images(config.data, held_out_split(config.data), images.classes)
         size, note = (len(images), len(held_out), len(images.classes)), ""
     _line("Data", "{:,} training and {:,} held-out images of {:,} classes".format(*size) + note)
     return size
+
+
+def _imagenet_size(data: DataConfig) -> tuple[int, int, int]:
+    """That of the subset asked for, taking all classes to be of one size."""
+    from dndfnet.evaluation.published import CLASSES, TRAINING_IMAGES, VALIDATION_IMAGES
+
+    classes = len(data.classes or ()) or data.first_classes or CLASSES
+    training = TRAINING_IMAGES / CLASSES - data.holdout_per_class
+    if classes > CLASSES or training < 1:
+        raise UserError("ImageNet is too small for that subset or hold-out. Give your data.root.")
+    training = min(training, data.train_per_class or training)
+    validation = VALIDATION_IMAGES // CLASSES
+    held_out = data.holdout_per_class or min(validation, data.val_per_class or validation)
+    return round(classes * training), classes * held_out, classes
 
 
 def _line(label: str, text: str) -> None:

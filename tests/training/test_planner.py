@@ -14,6 +14,12 @@ def test_the_published_run_fits_twelve_k40s_and_sends_about_a_gigabyte():
     assert 0.8 < float(re.search(r"([\d.]+) GB from each rank", output)[1]) < 1.1
 
 
+def test_a_subset_of_imagenet_is_planned_without_the_images():
+    subset = ["data.first_classes=100", "data.train_per_class=1000", "data.holdout_per_class=20"]
+    output = succeed("plan", "experiment=baseline", *subset)
+    assert "100,000 training and 2,000 held-out images of 100 classes" in output
+
+
 @pytest.mark.parametrize("overrides", ["forest.inputs_per=node", "head=softmax train.momentum=0"])
 def test_the_checkpoint_size_is_that_of_a_real_one(small, tmp_path, overrides):
     arguments = [*small, *overrides.split(), "train.max_steps=1", f"run_dir={tmp_path}"]
