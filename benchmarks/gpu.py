@@ -59,8 +59,8 @@ def main() -> None:
         parser.error("give --page a .md file")
     if not torch.cuda.is_available():
         sys.exit(
-            f"error: torch {torch.__version__} sees no GPU here. Run this on a node that has one, "
-            "or `python -m benchmarks.speed` for this machine's CPU."
+            f"error: torch {torch.__version__} sees no GPU here. Run this on a node that has one. "
+            "For this machine's CPU, see `python -m benchmarks.speed --help`."
         )
     try:
         machine = f"{describe(choose_device('cuda'))}, with torch {torch.__version__}"

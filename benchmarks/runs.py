@@ -13,7 +13,7 @@ from dndfnet.runtime.checkpoints import list_checkpoints
 from dndfnet.runtime.metrics_log import read_metrics
 from dndfnet.runtime.run_dir import RunDir
 
-REPOSITORY = Path(__file__).parents[1]
+REPOSITORY = Path(__file__).resolve().parents[1]
 
 
 def free_port() -> int:

@@ -1,6 +1,8 @@
 """Time dndfnet against its rivals, and write the tables and the plot into a Markdown page.
 
 On two CPU cores it takes about 20 minutes and 20 GB. Keep the machine otherwise idle.
+The timings and the plot go beside the page, as PAGE.json and PAGE.png. A whole run replaces them;
+--only updates some, on the machine that measured the rest.
 """
 
 import argparse
@@ -9,6 +11,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,8 +33,7 @@ def measure(bench: Bench, names: list[str], page: Path) -> None:
     if bench != Bench(bench.device):
         machine += ", at toy sizes and not those named below"
     kept = page.with_suffix(".json")
-    stored = json.loads(kept.read_text()) if kept.exists() else {}
-    timings = stored["races"] if stored.get("machine") == machine else {}
+    timings = _earlier_timings(kept, machine, replace=set(names) == set(RACES))
     for name in names:
         print(name, end=": ", flush=True)
         race = RACES[name](bench)
@@ -47,6 +49,22 @@ def measure(bench: Bench, names: list[str], page: Path) -> None:
     print(f"Wrote {page}")
 
 
+def _earlier_timings(kept: Path, machine: str, replace: bool) -> dict[str, Any]:
+    if not kept.exists():
+        return {}
+    try:
+        stored = json.loads(kept.read_text())
+        measured_on, timings = stored["machine"], dict(stored["races"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{kept} does not hold timings. Give another --page.") from error
+    if measured_on != machine and not replace:
+        raise UserError(
+            f"{kept} was measured on {measured_on}; this is {machine}. "
+            "Give a --page of your own, or leave out --only to replace it all."
+        )
+    return timings if measured_on == machine else {}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -56,8 +74,10 @@ def main() -> None:
         "--toy", action="store_true", help="tiny sizes, to try the benchmark itself"
     )
     arguments = parser.parse_args()
-    if arguments.page.suffix != ".md" or (arguments.toy and arguments.page == MANUAL):
+    if arguments.page.suffix != ".md" or (arguments.toy and arguments.page.resolve() == MANUAL):
         parser.error("give --page a .md file, and with --toy one of your own")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU here; give --device cpu")
     try:
         device = choose_device(arguments.device)
         bench = Bench.toy(device) if arguments.toy else Bench(device)

@@ -14,7 +14,9 @@ from benchmarks.speed.trees import FLOOR, OURS, TEXTBOOK
 
 
 def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -> None:
-    lines = [f"Measured on {machine}.", "", *_ratio_table(races, on_gpu)]
+    lines = [f"Measured on {machine}."]
+    if races.keys() & RATIOS.keys():
+        lines += ["", *_ratio_table(races, on_gpu)]
     if UPKEEP in races:
         lines += ["", "| One tree with 2,064 features | ms |", "|---|--:|"]
         lines += [f"| {name.capitalize()} | {_ms(each)} |" for name, each in races[UPKEEP].items()]
@@ -26,7 +28,7 @@ def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -
 
 
 def _ratio_table(races: dict[str, Race], on_gpu: bool) -> Iterator[str]:
-    yield "| Work | Way | ms | Peak MB | dndfnet's time over it | Target |"
+    yield "| Work | Way | ms | Peak MB | dndfnet's time ÷ this | Target |"
     yield "|---|---|--:|--:|---|---|"
     for name, event in RATIOS.items():
         targets = (on_gpu and event.gpu_targets) or event.targets
@@ -55,6 +57,7 @@ def _plot(races: dict[str, Race]) -> Figure:
     for (time, memory), (axis, race) in zip(panels.T, races.items(), strict=True):
         for way, style in ((TEXTBOOK, "C1s-"), (OURS, "C0o-"), (FLOOR, "k.--")):
             points = {int(n.split()[-1]): each for n, each in race.items() if n.startswith(way)}
+            points = dict(sorted(points.items()))
             time.semilogy([*points], [1000 * p.median for p in points.values()], style, label=way)
             memory.semilogy([*points], [max(p.megabytes, 1) for p in points.values()], style)
         memory.set(xlabel=axis.capitalize(), xscale="linear" if axis == "depth" else "log")

@@ -14,6 +14,7 @@ from benchmarks.speed.page import write_page
 from benchmarks.speed.suite import RACES, RATIOS
 from benchmarks.speed.timing import Bench, Measured
 from benchmarks.speed.trees import FLOOR, OURS, TEXTBOOK
+from dndfnet.errors import UserError
 from dndfnet.forest import reference
 from tests.helpers import HAS_A_GPU
 
@@ -42,6 +43,14 @@ def test_every_race_runs_and_reaches_the_page(tmp_path, monkeypatch):
     assert all(event.title in text for event in RATIOS.values())
     assert json.loads(page.with_suffix(".json").read_text())["races"].keys() == RACES.keys()
     assert page.with_suffix(".png").exists()
+
+
+@pytest.mark.parametrize("kept", ['{"machine": "another", "races": {}}', '{"mine": 1}', "[1]", "x"])
+def test_a_partial_run_overwrites_nothing_that_it_did_not_measure(tmp_path, kept):
+    (tmp_path / "speed.json").write_text(kept)
+    with pytest.raises(UserError, match="--page"):
+        measure(Bench.toy(torch.device("cpu")), ["upkeep"], tmp_path / "speed.md")
+    assert [file.read_text() for file in tmp_path.iterdir()] == [kept]
 
 
 def test_a_target_is_judged_by_the_median_of_the_rounds_ratios(tmp_path):
