@@ -6,11 +6,10 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from hydra import compose, initialize_config_module
+from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
@@ -26,6 +25,9 @@ from dndfnet.errors import UserError
 
 S = TypeVar("S", bound=Settings)
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package when it is installed, and beside it in a clone.
+_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.with_name("conf")
 _GROUPS = ("experiment", "cluster", "data")
 _MAX_SWEEP_RUNS = 1000
 
@@ -104,7 +106,7 @@ def composed(
     config_name: str, overrides: Sequence[Override], path_keys: Collection[str]
 ) -> dict[str, Any]:
     """Plain values from a config in conf/, with paths made absolute."""
-    with initialize_config_module("dndfnet.conf", version_base="1.3"):
+    with initialize_config_dir(str(_CONF), version_base="1.3"):
         try:
             known = _known_keys(config_name)
             for override in overrides:
@@ -153,8 +155,7 @@ def _require_known(override: Override, known: Collection[str], groups: Collectio
             "without commas. To train a sweep, add --multirun or use slurm/sweep.sh."
         )
     if key in groups:
-        folder = files("dndfnet.conf") / key
-        choices = sorted(file.name.removesuffix(".yaml") for file in folder.iterdir())
+        choices = sorted(file.stem for file in (_CONF / key).glob("*.yaml"))
         if override.value() not in choices:
             hint = " To name a folder of images, give data.root=DIR." if key == "data" else ""
             raise UserError(f"{override.input_line} is not one of {', '.join(choices)}.{hint}")

@@ -29,6 +29,16 @@ def test_an_installed_copy_is_whole_and_runs_the_demo_outside_the_checkout(tmp_p
     assert (found["images"], found["runs"][0]["scored"]["commit"]) == (364, None)
 
 
+def test_a_clone_reads_its_own_configs_whichever_copy_is_installed(tmp_path):
+    for name in ("dndfnet", "conf"):
+        shutil.copytree(REPOSITORY / name, tmp_path / name)
+    shutil.copy(REPOSITORY / "train.py", tmp_path)
+    config = tmp_path / "conf/config.yaml"
+    config.write_text(config.read_text().replace("seed: 0", "seed: 4321"))
+    shown = subprocess.check_output([sys.executable, tmp_path / "train.py", "--cfg"], text=True)
+    assert "seed: 4321" in shown
+
+
 def test_the_loop_in_the_docs_learns():
     page = (REPOSITORY / "docs/forest.md").read_text()
     variables = {}
