@@ -44,7 +44,8 @@ def test_random_cases_match_scikit_learn(seed):
         assert outcomes.error(k) == pytest.approx(100 - 100 * accuracy)
     assert outcomes.log_loss() == pytest.approx(log_loss(labels, probabilities))
     confidence = probabilities.max(1)
-    curve = calibration_curve(probabilities.argmax(1) == labels, confidence, n_bins=15)
+    right = probabilities.argmax(1) == labels
+    curve = calibration_curve(right, confidence, n_bins=15, strategy="uniform")
     sizes = np.histogram(confidence, np.linspace(0, 1, 16))[0]
     expected = np.average(np.abs(curve[0] - curve[1]), weights=sizes[sizes > 0])
     assert outcomes.calibration_error() == pytest.approx(100 * expected)

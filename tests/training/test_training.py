@@ -60,9 +60,11 @@ def test_the_log_has_each_step_and_the_scores_of_each_epoch(small, tmp_path):
 @pytest.mark.parametrize("head", ["head=softmax", "forest.leaf_schedule=batch"])
 def test_uneven_micro_batches_give_the_gradient_of_one_batch(small, tmp_path, head):
     common = [*small, *NO_BATCH_NORM, head, "forest.trees_per_step=one", "forest.inputs_per=node"]
-    for size in (4, 10):
+    # No batch of one image: leaves fit it perfectly, and its loss is mostly float32's rounding.
+    common += ["train.batch_size=8"]
+    for size in (3, 8):
         succeed("train", *common, f"train.micro_batch_size={size}", f"run_dir={tmp_path}/{size}")
-    assert_same_run(tmp_path / "4", tmp_path / "10", tolerance=1e-3)
+    assert_same_run(tmp_path / "3", tmp_path / "8", tolerance=1e-3)
 
 
 def test_only_the_drawn_tree_of_each_forest_moves(small, tmp_path):
