@@ -17,7 +17,10 @@ screen:
     - train.warmup_epochs=0
     - train.clip_norm=null
     - train.warmup_epochs=0 train.clip_norm=null
+    - train.clip_norm=1
     - forest.init_scale=0.1
+    - forest.init_scale=3
+    - forest.depth=15
 
 paper:
   shared:
@@ -29,7 +32,6 @@ paper:
   trials:
     - forest.lr_multiplier=10
     - forest.lr_multiplier=1
-    - head=softmax softmax.lr_multiplier=1
 
 baseline:
   shared:
