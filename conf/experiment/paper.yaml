@@ -30,8 +30,8 @@ forest:
   leaf_iterations: 20 # published [P]
   initial_leaves: uniform # assumed [A], as in Algorithm 1
   floor: 1.0e-5 # assumed [A]
-  init_scale: 1.0 # assumed [A]
-  lr_multiplier: 10.0 # assumed [A]
+  init_scale: 1.0 # assumed [A]; 0.1 learnt nothing in the pilot of docs/results.md
+  lr_multiplier: 10.0 # assumed [A]; 1 did as well in the pilot
 softmax: # for head=softmax, the matched control
   lr_multiplier: 1.0 # assumed [A]
   label_smoothing: 0.0 # assumed [A]
@@ -41,9 +41,9 @@ train:
   micro_batch_size: 50 # assumed [A]; changes memory and speed, not the result
   momentum: 0.9 # assumed [A]; published for the baseline only [S]
   weight_decay: 2.0e-4 # assumed [A], as in GoogLeNet
-  lr: 0.05 # assumed [A]
-  warmup_epochs: 20 # assumed [A]
+  lr: 0.05 # assumed [A]; 0.01 did as well in the pilot, and 0.25 worse
+  warmup_epochs: 20 # assumed [A]; no clear effect in the pilot
   schedule: cosine # assumed [A]
-  clip_norm: 5.0 # assumed [A]
+  clip_norm: 5.0 # assumed [A]; the pilot did worse without it
   eval_every: 5 # assumed [A]; does not change the result
   eval_train_images: 10000 # assumed [A]; does not change the result
