@@ -46,6 +46,6 @@ def run_trial(overrides: list[str], data: Path, runs: Path, threads: int) -> Res
     }
     if diverged:
         return result
-    report = json.loads((run.path / "eval/report.json").read_text())
+    report = json.loads((run.eval / "report.json").read_text())
     minutes = 60 * report["runs"][0]["training"]["hours"]
     return result | {key: report[key] for key in (*_REPORTED, "heads")} | {"minutes": minutes}
