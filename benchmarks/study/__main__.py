@@ -11,27 +11,27 @@ from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
 from benchmarks.study.page import write_stage
-from benchmarks.study.stages import Results, Stage, read_stages
-from benchmarks.study.trial import run_trial
+from benchmarks.study.results import Results
+from benchmarks.study.stages import Stage, all_runs, read_stages
+from benchmarks.study.trial import Workshop, run_trial
 from dndfnet.errors import UserError
 
 STAGES = Path(__file__).with_name("stages.yaml")
 MANUAL = REPOSITORY / "docs/results.md"
 
 
-def study(stages: list[Stage], data: Path | None, page: Path, runs: Path, jobs: int) -> None:
-    """Results are kept in a folder beside the page. Without `data`, only the page is written."""
+def study(stages: list[Stage], page: Path, workshop: Workshop | None = None, jobs: int = 1) -> None:
+    """Results are kept in a folder beside the page. Without a workshop, nothing is trained."""
     results = Results(page.with_suffix(""))
-    threads = max(1, len(os.sched_getaffinity(0)) // jobs)
 
-    def run(overrides: list[str], data: Path) -> str:
-        results.keep(overrides, run_trial(overrides, data, runs, threads))
+    def run(overrides: list[str], workshop: Workshop) -> str:
+        results.keep(overrides, run_trial(overrides, workshop))
         return " ".join(overrides)
 
     pool = ThreadPoolExecutor(jobs)
     try:
-        trials = (stage.overrides(trial) for stage in stages for trial in stage.trials)
-        started = [pool.submit(run, each, data) for each in trials if data and not results.of(each)]
+        missing = [each for each in all_runs(stages) if not results.of(each)]
+        started = [pool.submit(run, each, workshop) for each in missing if workshop]
         for count, trial in enumerate(as_completed(started), 1):
             print(f"{count} of {len(started)}: {trial.result()}", flush=True)
     finally:
@@ -47,14 +47,22 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=stages, default=list(stages))
     parser.add_argument("--page", type=Path, default=MANUAL, help="default: docs/results.md")
     parser.add_argument("--jobs", type=int, default=2, help="trials at a time; default: 2")
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="bfloat16 is faster on hardware that has it, and far slower elsewhere",
+    )
     arguments = parser.parse_args()
     if arguments.page.suffix != ".md" or arguments.jobs < 1:
         parser.error("give --page a .md file, and --jobs at least 1")
     chosen = [stages[name] for name in arguments.only]
     runs = Path("runs", f"study_{arguments.page.stem}")
+    threads = max(1, len(os.sched_getaffinity(0)) // arguments.jobs)
+    workshop = arguments.data and Workshop(arguments.data, runs, threads, arguments.precision)
     try:
         arguments.page.parent.mkdir(parents=True, exist_ok=True)
-        study(chosen, arguments.data, arguments.page, runs, arguments.jobs)
+        study(chosen, arguments.page, workshop, arguments.jobs)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

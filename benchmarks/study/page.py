@@ -6,15 +6,16 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.pages import write_passage
-from benchmarks.study.stages import Result, Results, Stage
+from benchmarks.study.results import Result, Results
+from benchmarks.study.stages import Stage
 
 _MOST_CURVES = 6
 
 
 def write_stage(page: Path, stage: Stage, results: Results) -> None:
-    rows = [(trial, results.of(stage.overrides(trial))) for trial in stage.trials]
+    rows = [(trial, results.of(stage.runs(trial)[0])) for trial in stage.trials]
     done = [(trial, result) for trial, result in rows if result]
-    command = " ".join(["python train.py data.root=DIR", *stage.overrides([])])
+    command = " ".join(["python train.py data.root=DIR", *stage.as_typed([])])
     wrapped = textwrap.wrap(command, 96, subsequent_indent="  ", break_long_words=False)
     lines = ["```sh", " \\\n".join(wrapped), "```", ""]
     lines += ["| With | Top-1 error | Top-5 error | Log-loss | Minutes | Hardware |"]

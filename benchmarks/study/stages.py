@@ -1,18 +1,10 @@
-"""The study's trials, and the results that are kept of them."""
+"""The study's trials, as stages.yaml lists them."""
 
-import hashlib
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from string import Template
 
 import yaml
-
-from dndfnet.files import write_text
-
-FORMAT_VERSION = 1
-
-Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -20,37 +12,35 @@ class Stage:
     name: str
     shared: list[str]  # overrides of every trial
     trials: list[list[str]]  # each one's own, which win
+    seeds: int = 0  # if any, each trial is run that often and compared with the first
+    variables: dict[str, str] = field(default_factory=dict)  # what a $name stands for
 
-    def overrides(self, trial: list[str]) -> list[str]:
+    def as_typed(self, trial: list[str]) -> list[str]:
         by_key = {override.partition("=")[0]: override for override in [*self.shared, *trial]}
         return list(by_key.values())
 
+    def runs(self, trial: list[str]) -> list[list[str]]:
+        """The overrides of each of a trial's runs."""
+        overrides = [Template(each).substitute(self.variables) for each in self.as_typed(trial)]
+        return [[*overrides, f"seed={seed}"] for seed in range(self.seeds)] or [overrides]
+
 
 def read_stages(file: Path) -> dict[str, Stage]:
+    study = yaml.safe_load(file.read_text())
+    variables = {name: f"[{','.join(classes)}]" for name, classes in study["classes"].items()}
     return {
-        name: Stage(name, " ".join(stage["shared"]).split(), [*map(str.split, stage["trials"])])
-        for name, stage in yaml.safe_load(file.read_text()).items()
+        name: Stage(
+            name,
+            " ".join(stage["shared"]).split(),
+            [*map(str.split, stage["trials"])],
+            stage.get("seeds", 0),
+            variables,
+        )
+        for name, stage in study["stages"].items()
     }
 
 
-def trial_id(overrides: list[str]) -> str:
-    return hashlib.sha256(" ".join(sorted(overrides)).encode()).hexdigest()[:12]
-
-
-class Results:
-    """One small file a trial, named by its overrides, so that an edited trial is a new one."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def of(self, overrides: list[str]) -> Result | None:
-        file = self._file(overrides)
-        return json.loads(file.read_text()) if file.exists() else None
-
-    def keep(self, overrides: list[str], result: Result) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        kept = {"format_version": FORMAT_VERSION, "overrides": overrides, **result}
-        write_text(self._file(overrides), json.dumps(kept) + "\n")
-
-    def _file(self, overrides: list[str]) -> Path:
-        return self.folder / f"{trial_id(overrides)}.json"
+def all_runs(stages: list[Stage]) -> list[list[str]]:
+    """Each run once, though several stages may list it."""
+    runs = (run for stage in stages for trial in stage.trials for run in stage.runs(trial))
+    return list({frozenset(run): run for run in runs}.values())

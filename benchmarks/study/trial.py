@@ -4,40 +4,47 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
-from benchmarks.study.stages import Result, trial_id
+from benchmarks.study.results import Result, scores, trial_id
 from dndfnet.errors import UserError
+from dndfnet.evaluation import results as passes
 from dndfnet.runtime.metrics_log import read_metrics
 from dndfnet.runtime.run_dir import RunDir
 
-_REPORTED = ("split", "images", "classes", "top1_error", "top5_error", "top5_interval", "log_loss")
 _CURVES = ("step", "loss", "gradient_norm", "held_out_loss", "held_out_top5_error")
 
 
-def run_trial(overrides: list[str], data: Path, runs: Path, threads: int) -> Result:
+@dataclass(frozen=True)
+class Workshop:
+    """Where and how trials are run. None of it tells one trial from another."""
+
+    data: Path
+    runs: Path
+    threads: int = 1
+    precision: str = "float32"
+
+
+def run_trial(overrides: list[str], workshop: Workshop) -> Result:
     """A trial that was interrupted continues from its checkpoint."""
-    run = RunDir(runs / trial_id(overrides))
-    runs.mkdir(parents=True, exist_ok=True)
-    upkeep = [f"data.root={data}", f"run_dir={run.path}", "evaluate=true", "wandb.mode=disabled"]
-    log = run.path.with_suffix(".log")
-    with log.open("w") as output:
-        status = subprocess.call(
-            [sys.executable, REPOSITORY / "train.py", *overrides, *upkeep],
-            env=os.environ | {"OMP_NUM_THREADS": str(threads)},
-            stdout=output,
-            stderr=subprocess.STDOUT,
-        )
-    _, _, error = log.read_text().rpartition("error: ")
-    diverged = status != 0 and error.startswith("Training diverged")
-    if status and not diverged:
+    run = RunDir(workshop.runs / trial_id(overrides))
+    upkeep = [f"data.root={workshop.data}", f"run_dir={run.path}", "evaluate=true"]
+    upkeep += [f"precision={workshop.precision}", "wandb.mode=disabled"]
+    frozen = "backbone.frozen=true" in overrides
+    program = ["-m", "benchmarks.study.frozen"] if frozen else [str(REPOSITORY / "train.py")]
+    error = _call([*program, *overrides, *upkeep], run.path.with_suffix(".log"), workshop.threads)
+    diverged = error is not None and error.startswith("Training diverged")
+    if error is not None and not diverged:
         raise UserError(f"The trial in {run.path} did not finish: {error.strip()[-500:]}")
+    if frozen:
+        return dict(json.loads(run.path.with_suffix(".json").read_text()))
 
     rows = list(read_metrics(run.metrics_file))
     start = run.read_provenance()["starts"][-1]
     result = {
-        **{key: start[key] for key in ("hardware", "commit", "versions")},
+        **{key: start[key] for key in ("hardware", "commit", "versions", "settings")},
         "diverged": diverged,
         "steps": len(rows),
         "curves": {
@@ -47,5 +54,25 @@ def run_trial(overrides: list[str], data: Path, runs: Path, threads: int) -> Res
     if diverged:
         return result
     report = json.loads((run.eval / "report.json").read_text())
-    minutes = 60 * report["runs"][0]["training"]["hours"]
-    return result | {key: report[key] for key in (*_REPORTED, "heads")} | {"minutes": minutes}
+    scored = passes.Result.read(max(run.eval.glob("results/*.npz"), key=os.path.getmtime))
+    assert scored, "the report was made from it"
+    return result | {
+        "minutes": 60 * report["runs"][0]["training"]["hours"],
+        "split": report["split"],
+        **scores(scored.tally, scored.about.leaves_in_use),
+    }
+
+
+def _call(arguments: list[str], log: Path, threads: int) -> str | None:
+    """Run Python, and give its error message if it fails."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    paths = [str(REPOSITORY), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(paths)}
+    with log.open("w") as output:
+        status = subprocess.call(
+            [sys.executable, *arguments],
+            env=os.environ | environment,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    return log.read_text().rpartition("error: ")[2] if status else None

@@ -1,0 +1,64 @@
+"""What is kept of a trial."""
+
+import base64
+import hashlib
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dndfnet.evaluation.statistics import error_interval
+from dndfnet.evaluation.tally import Tally
+from dndfnet.files import write_text
+
+FORMAT_VERSION = 1
+
+Result = dict[str, Any]
+
+
+def trial_id(overrides: list[str]) -> str:
+    return hashlib.sha256(" ".join(sorted(overrides)).encode()).hexdigest()[:12]
+
+
+def scores(tally: Tally, leaves_in_use: dict[str, list[int]]) -> Result:
+    prediction = tally.prediction
+    errors = prediction.errors(5)
+    return {
+        "images": len(errors),
+        "top1_error": prediction.error(1),
+        "top5_error": prediction.error(5),
+        "top5_interval": error_interval(errors),
+        "log_loss": prediction.log_loss(),
+        "heads": {
+            name: {f"top{k}_error": outcomes.error(k) for k in (1, 5)}
+            for name, outcomes in tally.heads.items()
+        },
+        "leaves_in_use": leaves_in_use,
+        "top5_errors": base64.b64encode(zlib.compress(errors.astype("<f2").tobytes(), 9)).decode(),
+    }
+
+
+def errors_by_image(result: Result) -> np.ndarray:
+    """Each image's top-5 error, which a paired comparison needs."""
+    packed = zlib.decompress(base64.b64decode(result["top5_errors"]))
+    return np.frombuffer(packed, "<f2").astype(float)
+
+
+class Results:
+    """One small file a trial, named by its overrides, so that an edited trial is a new one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def of(self, overrides: list[str]) -> Result | None:
+        file = self._file(overrides)
+        return json.loads(file.read_text()) if file.exists() else None
+
+    def keep(self, overrides: list[str], result: Result) -> None:
+        kept = {"format_version": FORMAT_VERSION, "overrides": overrides, **result}
+        write_text(self._file(overrides), json.dumps(kept) + "\n")
+
+    def _file(self, overrides: list[str]) -> Path:
+        return self.folder / f"{trial_id(overrides)}.json"
