@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
-from benchmarks.study.page import write_stage
+from benchmarks.study.page import write_stage, write_variables
 from benchmarks.study.results import Results
 from benchmarks.study.stages import Stage, all_runs, read_stages
 from benchmarks.study.trial import Workshop, run_trial
@@ -36,6 +36,8 @@ def study(stages: list[Stage], page: Path, workshop: Workshop | None = None, job
             print(f"{count} of {len(started)}: {trial.result()}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
+        if variables := stages[0].variables:
+            write_variables(page, variables)
         for stage in stages:
             write_stage(page, stage, results)
 

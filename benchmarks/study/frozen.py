@@ -1,10 +1,13 @@
 """train.py for a frozen backbone, which here sees each image once for all epochs and all trials.
 
-It takes the same overrides, takes the same steps, and leaves its result in RUN_DIR.json.
+It takes the same overrides and the same steps, and leaves its result in RUN_DIR.json.
+It also takes ideas=A,B from ideas.py.
 """
 
 import sys
 import time
+import zlib
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.study.ideas import IDEAS
 from benchmarks.study.results import Result, scores, trial_id
 from dndfnet.cli.overrides import run_config
 from dndfnet.config.run import Config
@@ -36,7 +40,6 @@ from dndfnet.training.step import Diverged, Trainer
 # Without augmentation and side layers, an image's pooled features never change.
 _NEEDED = {
     "backbone.frozen": True,
-    "backbone.pretrained": True,
     "backbone.taps": 1,
     "data.flip": False,
     "data.train_crop": "resize",
@@ -60,7 +63,10 @@ class Replay(Backbone):
 @torch.no_grad()
 def features_of(images: ImageSet, network: Network, config: Config, ranks: Ranks) -> Tensor:
     data, backbone = config.data, network.backbone.eval()
-    key = f"{images.fingerprint} {config.backbone.name} {config.precision} {data.image_size}"
+    weights = zlib.crc32(
+        torch.cat([each.flatten() for each in backbone.parameters()]).numpy(force=True)
+    )
+    key = f"{images.fingerprint} {weights} {config.precision} {data.image_size}"
     file = Path(config.run_dir).with_name(f"features_{trial_id([key, data.interpolation])}.npy")
     if not file.exists():
         blocks = np.array_split(np.arange(len(images)), -(-len(images) // 100))
@@ -118,7 +124,9 @@ def score(trainer: Trainer, features: Tensor, images: ImageSet) -> Result:
     return scores(outcome, {"head0": in_use} if in_use else {})
 
 
-def run(config: Config) -> Result:
+def run(config: Config, ideas: Sequence[str] = ()) -> Result:
+    if not set(ideas) <= set(IDEAS):
+        raise UserError(f"ideas= takes {', '.join(IDEAS)}, joined by commas.")
     settings = config.substance()
     if wrong := [f"{key}={value}" for key, value in _NEEDED.items() if settings[key] != value]:
         raise UserError(f"A trial on frozen features needs {' '.join(wrong)}.")
@@ -129,6 +137,9 @@ def run(config: Config) -> Result:
     trainer = begin(config, len(training.classes), ranks).trainer
     seen, unseen = (features_of(s, trainer.network, config, ranks) for s in (training, held_out))
     trainer.network.backbone = Replay()
+    torch.manual_seed(config.seed)
+    for idea in ideas:
+        IDEAS[idea](trainer, seen, torch.from_numpy(training.labels))
 
     where = circumstances(ranks)
     result = {key: where[key] for key in ("hardware", "commit", "versions")}
@@ -136,9 +147,24 @@ def run(config: Config) -> Result:
     return result if result["diverged"] else result | score(trainer, unseen, held_out)
 
 
-if __name__ == "__main__":
+def without_ideas(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The overrides that train.py knows, and the ideas."""
+    own = [each for each in arguments if each.startswith("ideas=")]
+    ideas = [idea for each in own for idea in each.removeprefix("ideas=").split(",")]
+    return [each for each in arguments if each not in own], ideas
+
+
+def main() -> None:
+    overrides, ideas = without_ideas(sys.argv[1:])
     try:
-        chosen = run_config(sys.argv[1:])
-        write_json(Path(f"{chosen.run_dir}.json"), run(chosen))
-    except UserError as error:
+        config = run_config(overrides)
+        result = run(config, ideas)
+        write_json(Path(f"{config.run_dir}.json"), result)
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    outcome = "Diverged" if result["diverged"] else f"Top-5 error {result['top5_error']:.2f}%"
+    print(f"{outcome}. Wrote {config.run_dir}.json")
+
+
+if __name__ == "__main__":
+    main()

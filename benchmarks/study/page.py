@@ -1,56 +1,51 @@
-"""A stage's command, table and curves, from the results that are kept."""
+"""A stage's command, tables and figure, from the results that are kept."""
 
 import textwrap
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from benchmarks.pages import write_passage
-from benchmarks.study.results import Result, Results
-from benchmarks.study.stages import Stage
+from benchmarks.study import figures, tables
+from benchmarks.study.results import Results
+from benchmarks.study.stages import Stage, is_frozen
 
 _MOST_CURVES = 6
 
 
 def write_stage(page: Path, stage: Stage, results: Results) -> None:
-    rows = [(trial, results.of(stage.runs(trial)[0])) for trial in stage.trials]
-    done = [(trial, result) for trial, result in rows if result]
-    command = " ".join(["python train.py data.root=DIR", *stage.as_typed([])])
-    wrapped = textwrap.wrap(command, 96, subsequent_indent="  ", break_long_words=False)
-    lines = ["```sh", " \\\n".join(wrapped), "```", ""]
-    lines += ["| With | Top-1 error | Top-5 error | Log-loss | Minutes | Hardware |"]
-    lines += ["|---|--:|--:|--:|--:|---|"]
-    lines += [f"| `{' '.join(trial)}` | {' | '.join(_cells(result))} |" for trial, result in rows]
-    if 0 < len(done) <= _MOST_CURVES:
+    rows = {" ".join(trial): [*map(results.of, stage.runs(trial))] for trial in stage.trials}
+    done = {name: [*filter(None, runs)] for name, runs in rows.items() if all(runs)}
+    lines, figure = _command(stage), None
+    if not stage.seeds:
+        lines += tables.trials({name: runs[0] for name, runs in rows.items()})
+        curves = {name: runs[0].get("curves") for name, runs in done.items()}
+        curves = {name: each for name, each in curves.items() if each and len(each["step"]) > 1}
+        if 0 < len(curves) <= _MOST_CURVES:
+            figure, caption = figures.curves(curves), "Held-out error and loss by step"
+    elif len(done) < len(rows) or any(run["diverged"] for runs in done.values() for run in runs):
+        by_seed = ((name, *run) for name, runs in rows.items() for run in enumerate(runs))
+        lines += tables.trials({f"{name} seed={seed}": run for name, seed, run in by_seed})
+    else:
+        lines += [*tables.seeds(done), "", *tables.differences(done)]
+        if len(next(iter(done.values()))[0]["heads"]) > 1:
+            lines += ["", *tables.heads(done)]
+            figure, caption = figures.heads(done), "Top-5 error of each head and seed"
+    if figure:
         plot = results.folder / f"{stage.name}.png"
-        _plot(done).savefig(plot, dpi=100)
-        lines += ["", f"![Held-out error and loss by step]({plot.relative_to(page.parent)})"]
+        figure.savefig(plot, dpi=100)
+        lines += ["", f"![{caption}]({plot.relative_to(page.parent)})"]
     write_passage(page, f"benchmarks.study: {stage.name}", lines)
 
 
-def _cells(result: Result | None) -> list[str]:
-    if result is None:
-        return ["", "not run", "", "", ""]
-    if result["diverged"]:
-        return ["", f"diverged at step {result['steps'] + 1}", "", "", result["hardware"]]
-    low, high = result["top5_interval"]
-    return [
-        f"{result['top1_error']:.1f}",
-        f"{result['top5_error']:.1f} ({low:.1f}–{high:.1f})",
-        f"{result['log_loss']:.2f}",
-        f"{result['minutes']:.0f}",
-        result["hardware"],
-    ]
+def write_variables(page: Path, variables: dict[str, str]) -> None:
+    lines = [f"{name}={value}" for name, value in variables.items()]
+    write_passage(page, "benchmarks.study: classes", ["```sh", *lines, "```"])
 
 
-def _plot(done: list[tuple[list[str], Result]]) -> Figure:
-    figure = Figure(figsize=(9, 3 + 0.2 * len(done)), layout="constrained")
-    labels = {"held_out_top5_error": "Top-5 error (%)", "held_out_loss": "Log-loss"}
-    for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
-        for trial, result in done:
-            curves = result["curves"]
-            axes.plot(curves["step"], curves[key], ".-", label=" ".join(trial))
-        axes.set(xlabel="Step", ylabel=label)
-        axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", frameon=False)
-    return figure
+def _command(stage: Stage) -> list[str]:
+    overrides = stage.as_typed([])
+    program = "-m benchmarks.study.frozen" if is_frozen(overrides) else "train.py"
+    command = " ".join(["python", program, "data.root=DIR", *overrides])
+    wrapped = textwrap.wrap(
+        command, 96, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    return ["```sh", " \\\n".join(wrapped), "```", ""]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
 from benchmarks.study.results import Result, scores, trial_id
+from benchmarks.study.stages import is_frozen
 from dndfnet.errors import UserError
 from dndfnet.evaluation import results as passes
 from dndfnet.runtime.metrics_log import read_metrics
@@ -32,7 +33,7 @@ def run_trial(overrides: list[str], workshop: Workshop) -> Result:
     run = RunDir(workshop.runs / trial_id(overrides))
     upkeep = [f"data.root={workshop.data}", f"run_dir={run.path}", "evaluate=true"]
     upkeep += [f"precision={workshop.precision}", "wandb.mode=disabled"]
-    frozen = "backbone.frozen=true" in overrides
+    frozen = is_frozen(overrides)
     program = ["-m", "benchmarks.study.frozen"] if frozen else [str(REPOSITORY / "train.py")]
     error = _call([*program, *overrides, *upkeep], run.path.with_suffix(".log"), workshop.threads)
     diverged = error is not None and error.startswith("Training diverged")

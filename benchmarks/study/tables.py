@@ -1,0 +1,92 @@
+"""The study's Markdown tables. Rows are named by their overrides."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from benchmarks.study.results import Result, errors_by_image
+from dndfnet.evaluation.statistics import paired, spread, welch_interval
+
+Seeded = Mapping[str, Sequence[Result]]
+
+
+def trials(rows: Mapping[str, Result | None]) -> list[str]:
+    """One run a row."""
+    columns = ["Top-1 error", "Top-5 error", "Log-loss", "Minutes", "Hardware"]
+    return _table(columns, {name: _cells(result) for name, result in rows.items()})
+
+
+def seeds(rows: Seeded) -> list[str]:
+    columns = ["Top-1 error", "Top-5 error", "Of each seed", "Log-loss", "Minutes", "Hardware"]
+    cells = {
+        name: [
+            _mean_and_deviation([run["top1_error"] for run in runs]),
+            _mean_and_deviation([run["top5_error"] for run in runs]),
+            ", ".join(f"{run['top5_error']:.2f}" for run in runs),
+            f"{np.mean([run['log_loss'] for run in runs]):.2f}",
+            f"{np.mean([run['minutes'] for run in runs]):.0f}",
+            "; ".join(sorted({_hardware(run) for run in runs})),
+        ]
+        for name, runs in rows.items()
+    }
+    return _table(columns, cells)
+
+
+def differences(rows: Seeded) -> list[str]:
+    """Each row's top-5 error less the first row's."""
+    (control_name, control), *others = rows.items()
+    theirs = np.mean([errors_by_image(run) for run in control], axis=0)
+    cells = {}
+    for name, runs in others:
+        by_image = paired(np.mean([errors_by_image(run) for run in runs], axis=0), theirs)
+        by_seed = welch_interval(*([run["top5_error"] for run in side] for side in (runs, control)))
+        cells[name] = [
+            f"{by_image.difference:+.2f}",
+            f"{by_image.difference / theirs.mean():+.0f}%" if theirs.any() else "",
+            "{:+.2f} to {:+.2f}".format(*by_image.interval),
+            "{:+.2f} to {:+.2f}".format(*by_seed) if by_seed else "",
+        ]
+    columns = [f"Top-5 error less that of `{control_name}`", "Relative"]
+    return _table([*columns, "Interval over images", "Interval over seeds"], cells)
+
+
+def heads(rows: Seeded) -> list[str]:
+    """What averaging the heads gives, for either kind of head."""
+    cells = {}
+    for name, runs in rows.items():
+        alone = np.array([[head["top5_error"] for head in run["heads"].values()] for run in runs])
+        together = np.array([run["top5_error"] for run in runs])
+        columns = [*alone.T, together, together - alone[:, -1]]
+        cells[name] = [_mean_and_deviation(column.tolist()) for column in columns]
+    return _table(["First head", "Second", "Last", "Their mean", "Mean less last"], cells)
+
+
+def _table(columns: list[str], rows: Mapping[str, list[str]]) -> list[str]:
+    alignment = "|".join("---" if column == "Hardware" else "--:" for column in columns)
+    body = [f"| `{name}` | {' | '.join(cells)} |" for name, cells in rows.items()]
+    return [f"| With | {' | '.join(columns)} |", f"|---|{alignment}|", *body]
+
+
+def _cells(result: Result | None) -> list[str]:
+    if result is None:
+        return ["", "not run", "", "", ""]
+    if result["diverged"]:
+        return ["", f"diverged at step {result['steps'] + 1}", "", "", _hardware(result)]
+    low, high = result["top5_interval"]
+    minutes = result["minutes"]
+    return [
+        f"{result['top1_error']:.1f}",
+        f"{result['top5_error']:.1f} ({low:.1f}–{high:.1f})",
+        f"{result['log_loss']:.2f}",
+        f"{minutes:.0f}" if minutes >= 1 else f"{minutes:.2f}",
+        _hardware(result),
+    ]
+
+
+def _hardware(result: Result) -> str:
+    in_bfloat16 = result.get("settings", {}).get("precision") == "bfloat16"
+    return str(result["hardware"]) + (", bfloat16" if in_bfloat16 else "")
+
+
+def _mean_and_deviation(values: list[float]) -> str:
+    return "{:.2f} ± {:.2f}".format(*spread(values))
