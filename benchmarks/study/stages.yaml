@@ -64,6 +64,15 @@ stages:
       - softmax.lr_multiplier=0.1 train.weight_decay=2e-2
       - softmax.lr_multiplier=1 train.weight_decay=2e-2
       - softmax.label_smoothing=0.1 train.weight_decay=2e-2
+      - softmax.lr_multiplier=1 train.weight_decay=5e-3
+      - softmax.lr_multiplier=3 train.weight_decay=5e-3
+      - softmax.lr_multiplier=3 train.weight_decay=2e-2
+      - softmax.lr_multiplier=10 train.weight_decay=2e-2
+      - softmax.lr_multiplier=3 train.weight_decay=5e-2
+      - softmax.lr_multiplier=1 train.weight_decay=2e-2 network.dropout=[0,0,0]
+      - softmax.lr_multiplier=3 train.weight_decay=2e-2 network.dropout=[0,0,0]
+      - softmax.lr_multiplier=3 train.weight_decay=2e-2 softmax.label_smoothing=0.1
+      - softmax.lr_multiplier=1 train.weight_decay=1e-2 softmax.label_smoothing=0.1
 
   frozen_forest:
     shared:
@@ -92,6 +101,9 @@ stages:
       - forest.trees_per_step=one forest.lr_multiplier=4
       - forest.split_inputs=128 forest.lr_multiplier=40
       - forest.split_inputs=128 forest.lr_multiplier=40 forest.inputs_per=node
+      - forest.lr_multiplier=20 forest.init_scale=0.1 train.weight_decay=5e-3 network.dropout=[0,0,0]
+      - forest.lr_multiplier=40 forest.init_scale=0.1 train.weight_decay=2e-2 network.dropout=[0,0,0]
+      - ideas=scattered_leaves,rate_by_level train.weight_decay=5e-3 network.dropout=[0,0,0]
 
   softmax:
     shared:
@@ -103,6 +115,7 @@ stages:
     trials:
       - softmax.label_smoothing=0.1
       - train.batch_size=50 train.weight_decay=2e-3
+      - softmax.label_smoothing=0 train.clip_norm=2
 
   forest:
     shared:
@@ -110,3 +123,5 @@ stages:
       - *first_forest
     trials:
       - forest.split_inputs=2064 forest.lr_multiplier=2
+      - forest.split_inputs=2064 forest.lr_multiplier=2 train.lr=0.02 train.weight_decay=5e-3
+      - forest.split_inputs=2064 forest.lr_multiplier=2 train.clip_norm=2
