@@ -1,14 +1,18 @@
 """The study trains for real, keeps each result, and tabulates only what was measured."""
 
+import numpy as np
 import pytest
 
 from benchmarks.pages import END, mark
 from benchmarks.study.__main__ import MANUAL, STAGES, study
-from benchmarks.study.results import Results, trial_id
+from benchmarks.study.frozen import without_ideas
+from benchmarks.study.results import Results, scores, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
 from benchmarks.study.trial import Workshop
 from dndfnet.cli.overrides import run_config
 from dndfnet.errors import UserError
+from dndfnet.evaluation.metrics import Outcomes
+from dndfnet.evaluation.tally import Tally, head_names
 from tests.helpers import SMALL, report
 
 LEARNS, DIVERGES = ["head=softmax"], ["train.lr=1e30", "train.warmup_epochs=0"]
@@ -38,9 +42,56 @@ def test_a_trial_that_cannot_run_leaves_no_result(pictures, tmp_path):
     assert not (tmp_path / "toy").exists()
 
 
-def test_the_studys_trials_are_valid_and_none_is_tuned_on_the_validation_images():
+def test_a_run_that_two_stages_list_is_trained_once():
+    first = Stage("first", ["a=1", "b=$x"], [["c=1"], ["c=2"]], variables={"x": "2"})
+    second = Stage("second", ["c=2", "b=2", "a=0"], [["a=1"]])
+    assert all_runs([first, second]) == [["a=1", "b=2", "c=1"], ["c=2", "b=2", "a=1"]]
+
+
+def test_seeds_are_compared_image_by_image_and_seed_by_seed(tmp_path):
+    stage, page = Stage("toy", [], [["control"], ["ours"]], seeds=2), tmp_path / "toy.md"
+    wrong_of_ten = {"control": [[0, 1, 2, 3], [0, 1, 2, 4, 5, 6]], "ours": [[0], [0, 1, 9]]}
+    for trial in stage.trials:
+        for overrides, wrong in zip(stage.runs(trial), wrong_of_ten[trial[0]], strict=True):
+            Results(tmp_path / "toy").keep(overrides, result_that_misses(wrong))
+    study([stage], page)
+    text = page.read_text()
+    assert "| 50.00 ± 14.14 | 40.00, 60.00 |" in text
+    # Images: gaps of 0, −50, −100, 4 × −50, 0, 0, +50 give −30 ± 2.262 × 13.33.
+    # Seeds: −30 ± 4.303 × 14.14.
+    assert "| `ours` | -30.00 | -60% | -60.16 to +0.16 | -90.85 to +30.85 |" in text
+    assert "| 20.00 ± 14.14 | -80.00 ± 14.14 |" in text  # the mean, and that less the last head
+    assert (tmp_path / "toy/toy.png").exists()
+
+
+def result_that_misses(wrong):
+    def outcomes(missed):
+        ones = np.ones(10)
+        return Outcomes(5 * np.isin(np.arange(10), missed), ones, ones / 2, ones / 2)
+
+    heads = dict.fromkeys(head_names(3), outcomes(range(10)))
+    tally = Tally(heads, outcomes(wrong), {}, "mean", None, None, [])
+    return scores(tally, {}) | {"diverged": False, "minutes": 1, "hardware": "none"}
+
+
+def test_only_comparisons_over_seeds_see_the_validation_images():
+    for stage in read_stages(STAGES).values():
+        for overrides in all_runs([stage]):
+            assert config_of(overrides).data.holdout_per_class or stage.seeds, overrides
+
+
+def test_each_trials_command_still_means_the_settings_that_it_was_run_with():
+    kept, checked = Results(MANUAL.with_suffix("")), 0
     for overrides in all_runs([*read_stages(STAGES).values()]):
-        assert run_config([*overrides, "data.root=x"]).data.holdout_per_class
+        if then := (kept.of(overrides) or {}).get("settings"):
+            now = config_of([*overrides, f"precision={then['precision']}"]).substance()
+            assert {key: now[key] for key in then} == then, overrides
+            checked += 1
+    assert checked
+
+
+def config_of(overrides):
+    return run_config([*without_ideas(overrides)[0], "data.root=x"])
 
 
 def test_the_manuals_tables_are_those_of_the_kept_results(tmp_path):
