@@ -73,6 +73,7 @@ stages:
       - softmax.lr_multiplier=3 train.weight_decay=2e-2 network.dropout=[0,0,0]
       - softmax.lr_multiplier=3 train.weight_decay=2e-2 softmax.label_smoothing=0.1
       - softmax.lr_multiplier=1 train.weight_decay=1e-2 softmax.label_smoothing=0.1
+      - softmax.lr_multiplier=3 train.weight_decay=5e-2 network.dropout=[0,0,0]
 
   frozen_forest:
     shared:
@@ -116,6 +117,8 @@ stages:
       - softmax.label_smoothing=0.1
       - train.batch_size=50 train.weight_decay=2e-3
       - softmax.label_smoothing=0 train.clip_norm=2
+      - train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1]
+      - train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] train.batch_size=50 softmax.lr_multiplier=0.3
 
   forest:
     shared:
@@ -125,3 +128,4 @@ stages:
       - forest.split_inputs=2064 forest.lr_multiplier=2
       - forest.split_inputs=2064 forest.lr_multiplier=2 train.lr=0.02 train.weight_decay=5e-3
       - forest.split_inputs=2064 forest.lr_multiplier=2 train.clip_norm=2
+      - forest.split_inputs=2064 forest.lr_multiplier=2 train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] forest.init_scale=0.3
