@@ -50,6 +50,7 @@ stages:
         backbone.pretrained=true backbone.frozen=true backbone.taps=1
         train.epochs=5 train.warmup_epochs=0.5 train.batch_size=200 train.micro_batch_size=200
         train.lr=0.05 train.weight_decay=5e-4 network.dropout=[0.2,0.2,0.2]
+        train.clip_norm=null network.loss_weights=[0.3,0.3,1]
       - data.holdout_per_class=100
       - head=softmax softmax.lr_multiplier=0.3 softmax.label_smoothing=0
     trials:
@@ -112,6 +113,7 @@ stages:
         experiment=tiny data.classes=$forty data.holdout_per_class=100
         train.epochs=5 train.warmup_epochs=1 train.eval_every=5 train.eval_train_images=0
         train.batch_size=100 train.lr=0.05 train.weight_decay=5e-4 network.dropout=[0.2,0.2,0.2]
+        train.clip_norm=null network.loss_weights=[0.3,0.3,1]
       - head=softmax softmax.lr_multiplier=0.05 softmax.label_smoothing=0.1
     trials:
       - softmax.label_smoothing=0.1
@@ -119,6 +121,7 @@ stages:
       - softmax.label_smoothing=0 train.clip_norm=2
       - train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1]
       - train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] train.batch_size=50 softmax.lr_multiplier=0.3
+      - train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] softmax.lr_multiplier=0.015
 
   forest:
     shared:
@@ -129,3 +132,18 @@ stages:
       - forest.split_inputs=2064 forest.lr_multiplier=2 train.lr=0.02 train.weight_decay=5e-3
       - forest.split_inputs=2064 forest.lr_multiplier=2 train.clip_norm=2
       - forest.split_inputs=2064 forest.lr_multiplier=2 train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] forest.init_scale=0.3
+      - forest.split_inputs=2064 forest.lr_multiplier=15 train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] forest.init_scale=0.3 train.batch_size=50
+      - forest.split_inputs=2064 forest.lr_multiplier=0.5 train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] forest.online_decay=1
+
+  frozen_comparison:
+    shared:
+      - *frozen
+      - train.weight_decay=2e-2 network.dropout=[0,0,0]
+      - softmax.lr_multiplier=3 softmax.label_smoothing=0
+      - *first_forest
+      - forest.lr_multiplier=40 forest.init_scale=0.1
+    trials:
+      - head=softmax train.weight_decay=5e-2
+      - head=forest forest.depth=8
+      - head=forest forest.depth=15
+    seeds: 3
