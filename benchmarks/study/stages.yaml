@@ -147,3 +147,11 @@ stages:
       - head=forest forest.depth=8
       - head=forest forest.depth=15
     seeds: 3
+
+  comparison:
+    shared:
+      - experiment=tiny data.classes=$forty train.eval_every=12 train.eval_train_images=0
+    trials:
+      - head=softmax
+      - head=forest
+    seeds: 3
