@@ -25,14 +25,15 @@ from dndfnet.training.planner import GIB, make_plan
 CLASSES = 1000
 COMMON = ["wandb.mode=disabled", "data.workers=0", "train.eval_train_images=0"]
 ONE_STEP = ["experiment=paper", "train.max_steps=1"]
+THREE_STEPS = ["train.max_steps=3", "forest.split_inputs=500"]
 CASES = {  # training images, and overrides
     "share": (8334, [*ONE_STEP, "cluster=k40"]),
     "whole": (
         100_000,
         [*ONE_STEP, "data.image_size=32", "forest.depth=10", "train.micro_batch_size=250"],
     ),
-    "modern": (1000, ["experiment=modern", "train.batch_size=64", "train.max_steps=3"]),
-    "tiny": (1000, ["experiment=tiny", "forest.depth=13", "train.max_steps=3"]),
+    "modern": (1000, ["experiment=modern", "train.batch_size=64", *THREE_STEPS]),
+    "tiny": (1000, ["experiment=tiny", "forest.depth=13", *THREE_STEPS]),
     "baseline": (1000, ["experiment=baseline", "train.max_steps=3"]),
 }
 

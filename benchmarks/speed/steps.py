@@ -22,6 +22,7 @@ from dndfnet.training.state import State
 from dndfnet.training.step import Trainer
 
 SOFTMAX, PER_NODE = "softmax network", "per-node inputs"
+MODERN = ("experiment=modern", "train.clip_norm=null")
 
 
 def _trainer(bench: Bench, *overrides: str) -> Trainer:
@@ -50,15 +51,13 @@ def _step(bench: Bench, *overrides: str) -> Case:
 
 def one_tree_step(bench: Bench) -> Race:
     """An idle tree costs no time, so these forests have only the drawn one."""
-    modern = partial(
-        _step, bench, "experiment=modern", "forest.trees=1", "forest.trees_per_step=one"
-    )
+    modern = partial(_step, bench, *MODERN, "forest.trees=1", "forest.trees_per_step=one")
     cases = {OURS: modern(), SOFTMAX: modern("head=softmax")}
     return race(bench, 3, cases | {PER_NODE: modern("forest.inputs_per=node")})
 
 
 def all_trees_step(bench: Bench) -> Race:
-    modern = partial(_step, bench, "experiment=modern")
+    modern = partial(_step, bench, *MODERN)
     return race(bench, 3, {OURS: modern(), SOFTMAX: modern("head=softmax")})
 
 

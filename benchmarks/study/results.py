@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dndfnet.errors import UserError
 from dndfnet.evaluation.statistics import error_interval
 from dndfnet.evaluation.tally import Tally
 from dndfnet.files import write_text
@@ -54,7 +55,15 @@ class Results:
 
     def of(self, overrides: list[str]) -> Result | None:
         file = self._file(overrides)
-        return json.loads(file.read_text()) if file.exists() else None
+        if not file.exists():
+            return None
+        try:
+            result = dict(json.loads(file.read_bytes()))
+            if result["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{file} was written by a newer dndfnet. Upgrade dndfnet.")
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{file} is damaged. Remove it to run its trial again.") from error
+        return result
 
     def keep(self, overrides: list[str], result: Result) -> None:
         kept = {"format_version": FORMAT_VERSION, "overrides": overrides, **result}

@@ -1,5 +1,6 @@
 # The trials of docs/results.md. Each is `shared` plus its own overrides, which win.
-# Every setting that a stage studies is spelt out, so that a change of preset changes no trial.
+# A search spells out every setting that it studies, so that a change of preset changes no trial.
+# A stage with `seeds` compares each trial with its first; only those see the validation images.
 classes:
   ten: [n01443537, n02002724, n02231487, n02669723, n02909870, n03255030, n03770439, n04070727,
     n04398044, n07615774]

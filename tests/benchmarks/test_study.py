@@ -42,6 +42,15 @@ def test_a_trial_that_cannot_run_leaves_no_result(pictures, tmp_path):
     assert not (tmp_path / "toy").exists()
 
 
+@pytest.mark.parametrize(
+    ("content", "message"), [('{"format_v', "is damaged"), ('{"format_version": 2}', "newer")]
+)
+def test_a_result_that_cannot_be_read_is_named(content, message, tmp_path):
+    (tmp_path / f"{trial_id(LEARNS)}.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        Results(tmp_path).of(LEARNS)
+
+
 def test_a_run_that_two_stages_list_is_trained_once():
     first = Stage("first", ["a=1", "b=$x"], [["c=1"], ["c=2"]], variables={"x": "2"})
     second = Stage("second", ["c=2", "b=2", "a=0"], [["a=1"]])
