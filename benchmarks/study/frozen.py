@@ -32,6 +32,7 @@ from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, choose_device, prepare
 from dndfnet.runtime.provenance import circumstances
 from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.leaf_schedules import Pass
 from dndfnet.training.optimizer import learning_rate
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.state import begin
@@ -63,10 +64,9 @@ class Replay(Backbone):
 @torch.no_grad()
 def features_of(images: ImageSet, network: Network, config: Config, ranks: Ranks) -> Tensor:
     data, backbone = config.data, network.backbone.eval()
-    weights = zlib.crc32(
-        torch.cat([each.flatten() for each in backbone.parameters()]).numpy(force=True)
-    )
-    key = f"{images.fingerprint} {weights} {config.precision} {data.image_size}"
+    weights = torch.cat([each.flatten() for each in backbone.parameters()]).numpy(force=True)
+    checksum = zlib.crc32(weights.tobytes())
+    key = f"{images.fingerprint} {checksum} {config.precision} {data.image_size}"
     file = Path(config.run_dir).with_name(f"features_{trial_id([key, data.interpolation])}.npy")
     if not file.exists():
         blocks = np.array_split(np.arange(len(images)), -(-len(images) // 100))
@@ -91,11 +91,14 @@ def train(trainer: Trainer, features: Tensor, labels: np.ndarray) -> Result:
         parts = map(torch.from_numpy, order.micro_batches(indices))
         return [Batch(features[part], torch.from_numpy(labels)[part], part, []) for part in parts]
 
+    def whole_epoch(epoch: int) -> Pass:
+        return nullcontext(batches(order.epoch(epoch)))
+
     started = time.perf_counter()
     for step in range(order.last_step):
         epoch, position = divmod(step, order.steps_per_epoch)
         if position == 0:
-            trainer.leaves.before_epoch(partial(nullcontext, batches(order.epoch(epoch))))
+            trainer.leaves.before_epoch(partial(whole_epoch, epoch))
         indices = order.batch(step)
         rate = learning_rate(config.train, step, order.steps_per_epoch)
         try:

@@ -17,8 +17,8 @@ def write_stage(page: Path, stage: Stage, results: Results) -> None:
     lines, figure = _command(stage), None
     if not stage.seeds:
         lines += tables.trials({name: runs[0] for name, runs in rows.items()})
-        curves = {name: runs[0].get("curves") for name, runs in done.items()}
-        curves = {name: each for name, each in curves.items() if each and len(each["step"]) > 1}
+        curves = {name: runs[0].get("curves", {}) for name, runs in done.items()}
+        curves = {name: each for name, each in curves.items() if len(each.get("step", [])) > 1}
         if 0 < len(curves) <= _MOST_CURVES:
             figure, caption = figures.curves(curves), "Held-out error and loss by step"
     elif len(done) < len(rows) or any(run["diverged"] for runs in done.values() for run in runs):
