@@ -14,14 +14,17 @@ _MOST_CURVES = 6
 def write_stage(page: Path, stage: Stage, results: Results) -> None:
     rows = {" ".join(trial): [*map(results.of, stage.runs(trial))] for trial in stage.trials}
     done = {name: [*filter(None, runs)] for name, runs in rows.items() if all(runs)}
+    scored = len(done) == len(rows) and not any(r["diverged"] for rs in done.values() for r in rs)
     lines, figure = _command(stage), None
     if not stage.seeds:
         lines += tables.trials({name: runs[0] for name, runs in rows.items()})
+        if stage.compare and scored:
+            lines += ["", *tables.differences(done)]
         curves = {name: runs[0].get("curves", {}) for name, runs in done.items()}
         curves = {name: each for name, each in curves.items() if len(each.get("step", [])) > 1}
         if 0 < len(curves) <= _MOST_CURVES:
             figure, caption = figures.curves(curves), "Held-out error and loss by step"
-    elif len(done) < len(rows) or any(run["diverged"] for runs in done.values() for run in runs):
+    elif not scored:
         by_seed = ((name, *run) for name, runs in rows.items() for run in enumerate(runs))
         lines += tables.trials({f"{name} seed={seed}": run for name, seed, run in by_seed})
     else:

@@ -14,6 +14,7 @@ class Stage:
     trials: list[list[str]]  # each one's own, which win
     seeds: int = 0  # if any, each trial is run that often and compared with the first
     variables: dict[str, str] = field(default_factory=dict)  # what a $name stands for
+    compare: bool = False  # each trial with the first, though there is one run of each
 
     def as_typed(self, trial: list[str]) -> list[str]:
         by_key = {override.partition("=")[0]: override for override in [*self.shared, *trial]}
@@ -35,6 +36,7 @@ def read_stages(file: Path) -> dict[str, Stage]:
             [*map(str.split, stage["trials"])],
             stage.get("seeds", 0),
             variables,
+            stage.get("compare", False),
         )
         for name, stage in study["stages"].items()
     }

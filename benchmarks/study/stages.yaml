@@ -1,6 +1,7 @@
 # The trials of docs/results.md. Each is `shared` plus its own overrides, which win.
 # A search spells out every setting that it studies, so that a change of preset changes no trial.
-# A stage with `seeds` compares each trial with its first; only those see the validation images.
+# A stage with `seeds` or `compare` sets each trial against its first. Only one with `seeds` sees
+# the validation images.
 classes:
   ten: [n01443537, n02002724, n02231487, n02669723, n02909870, n03255030, n03770439, n04070727,
     n04398044, n07615774]
@@ -12,13 +13,14 @@ classes:
 
 stages:
   rates:
-    shared: &small_paper
-      - experiment=paper data.image_size=32 data.holdout_per_class=50 data.workers=0
-      - data.classes=$ten
-      - forest.depth=8 train.batch_size=500 train.micro_batch_size=125 train.epochs=12
-      - train.eval_every=2 train.eval_train_images=0
-      - train.lr=0.05 train.warmup_epochs=2 train.clip_norm=5
-      - forest.lr_multiplier=10 forest.init_scale=1
+    shared:
+      - &small_paper >-
+        experiment=paper data.image_size=32 data.holdout_per_class=50 data.workers=0
+        data.classes=$ten
+        forest.depth=8 train.batch_size=500 train.micro_batch_size=125 train.epochs=12
+        train.eval_every=2 train.eval_train_images=0
+        train.lr=0.05 train.warmup_epochs=2 train.clip_norm=5
+        forest.lr_multiplier=10 forest.init_scale=1
     trials:
       - train.lr=0.05 forest.lr_multiplier=10
       - train.lr=0.01 forest.lr_multiplier=10
@@ -27,7 +29,7 @@ stages:
       - train.lr=0.25 forest.lr_multiplier=1
 
   stability:
-    shared: *small_paper
+    shared: [*small_paper]
     trials:
       - train.warmup_epochs=0
       - train.clip_norm=null
@@ -36,13 +38,28 @@ stages:
 
   baseline:
     shared:
-      - experiment=baseline data.image_size=32 data.holdout_per_class=50 data.workers=0
-      - data.classes=$ten
-      - train.epochs=12 train.eval_every=2 train.eval_train_images=0
-      - train.lr=0.01 train.clip_norm=null
+      - &small_baseline >-
+        experiment=baseline data.image_size=32 data.holdout_per_class=50 data.workers=0
+        data.classes=$ten
+        train.epochs=12 train.eval_every=2 train.eval_train_images=0
+        train.lr=0.01 train.clip_norm=null
     trials:
       - train.clip_norm=null
       - train.clip_norm=5
+
+  forty_paper:
+    shared:
+      - *small_paper
+      - data.classes=$forty forest.depth=9
+    trials:
+      - train.batch_size=1000 train.epochs=16
+
+  forty_baseline:
+    shared:
+      - *small_baseline
+      - data.classes=$forty
+    trials:
+      - train.epochs=8
 
   frozen_softmax:
     shared:
@@ -135,6 +152,23 @@ stages:
       - forest.split_inputs=2064 forest.lr_multiplier=2 train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] forest.init_scale=0.3
       - forest.split_inputs=2064 forest.lr_multiplier=15 train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] forest.init_scale=0.3 train.batch_size=50
       - forest.split_inputs=2064 forest.lr_multiplier=0.5 train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1] forest.online_decay=1
+
+  softmax_links:
+    shared:
+      - *short_tiny
+      - &best train.clip_norm=2 train.weight_decay=5e-3 network.loss_weights=[1,1,1]
+      - head=softmax softmax.lr_multiplier=0.05 softmax.label_smoothing=0.1
+    trials: &links ["", network.star_links=false]
+    compare: true
+
+  forest_links:
+    shared:
+      - *short_tiny
+      - *best
+      - *first_forest
+      - forest.split_inputs=2064 forest.lr_multiplier=2 forest.init_scale=0.3
+    trials: *links
+    compare: true
 
   frozen_comparison:
     shared:

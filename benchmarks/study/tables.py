@@ -34,20 +34,21 @@ def seeds(rows: Seeded) -> list[str]:
 
 def differences(rows: Seeded) -> list[str]:
     """Each row's top-5 error less the first row's."""
-    (control_name, control), *others = rows.items()
+    (_, control), *others = rows.items()
     theirs = np.mean([errors_by_image(run) for run in control], axis=0)
     cells = {}
     for name, runs in others:
         by_image = paired(np.mean([errors_by_image(run) for run in runs], axis=0), theirs)
-        by_seed = welch_interval(*([run["top5_error"] for run in side] for side in (runs, control)))
         cells[name] = [
             f"{by_image.difference:+.2f}",
             f"{by_image.difference / theirs.mean():+.0f}%" if theirs.any() else "",
             "{:+.2f} to {:+.2f}".format(*by_image.interval),
-            "{:+.2f} to {:+.2f}".format(*by_seed) if by_seed else "",
         ]
-    columns = [f"Top-5 error less that of `{control_name}`", "Relative"]
-    return _table([*columns, "Interval over images", "Interval over seeds"], cells)
+        if len(control) > 1:
+            by_seed = welch_interval(*([r["top5_error"] for r in side] for side in (runs, control)))
+            cells[name].append("{:+.2f} to {:+.2f}".format(*by_seed) if by_seed else "")
+    columns = ["Top-5 error less the first row's", "Relative", "Interval over images"]
+    return _table([*columns, "Interval over seeds"] if len(control) > 1 else columns, cells)
 
 
 def heads(rows: Seeded) -> list[str]:
@@ -63,7 +64,8 @@ def heads(rows: Seeded) -> list[str]:
 
 def _table(columns: list[str], rows: Mapping[str, list[str]]) -> list[str]:
     alignment = "|".join("---" if column == "Hardware" else "--:" for column in columns)
-    body = [f"| `{name}` | {' | '.join(cells)} |" for name, cells in rows.items()]
+    labelled = ([f"`{name}`" if name else "Nothing more", *cells] for name, cells in rows.items())
+    body = [f"| {' | '.join(cells)} |" for cells in labelled]
     return [f"| With | {' | '.join(columns)} |", f"|---|{alignment}|", *body]
 
 

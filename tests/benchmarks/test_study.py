@@ -73,6 +73,20 @@ def test_seeds_are_compared_image_by_image_and_seed_by_seed(tmp_path):
     assert (tmp_path / "toy/toy.png").exists()
 
 
+def test_single_runs_are_compared_once_both_are_in(tmp_path):
+    stage, page = Stage("toy", ["a=1"], [[], ["a=2"]], compare=True), tmp_path / "toy.md"
+    Results(tmp_path / "toy").keep(["a=1"], result_that_misses([0, 1, 2]))
+    study([stage], page)
+    assert "| Nothing more | 30.0 | 30.0 " in page.read_text()
+    assert "Interval over" not in page.read_text()
+
+    Results(tmp_path / "toy").keep(["a=2"], result_that_misses([0]))
+    study([stage], page)
+    # Gaps of 2 × −100 and 8 × 0 give −20 ± 2.262 × 13.33.
+    assert "| `a=2` | -20.00 | -67% | -50.16 to +10.16 |\n" in page.read_text()
+    assert "over seeds" not in page.read_text()
+
+
 def result_that_misses(wrong):
     def outcomes(missed):
         ones = np.ones(10)
