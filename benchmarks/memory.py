@@ -25,7 +25,7 @@ from dndfnet.training.planner import GIB, make_plan
 CLASSES = 1000
 COMMON = ["wandb.mode=disabled", "data.workers=0", "train.eval_train_images=0"]
 ONE_STEP = ["experiment=paper", "train.max_steps=1"]
-THREE_STEPS = ["train.max_steps=3", "forest.split_inputs=500"]
+THREE_STEPS = ["train.max_steps=3", "forest.split_inputs=500", "train.clip_norm=null"]
 CASES = {  # training images, and overrides
     "share": (8334, [*ONE_STEP, "cluster=k40"]),
     "whole": (

@@ -22,7 +22,7 @@ from dndfnet.training.state import State
 from dndfnet.training.step import Trainer
 
 SOFTMAX, PER_NODE = "softmax network", "per-node inputs"
-MODERN = ("experiment=modern", "train.clip_norm=null")
+MODERN = ("experiment=modern", "train.clip_norm=null", "softmax.label_smoothing=0")
 
 
 def _trainer(bench: Bench, *overrides: str) -> Trainer:
