@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
 from benchmarks.study.page import write_stage, write_variables
-from benchmarks.study.results import Results
+from benchmarks.study.results import Results, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
 from benchmarks.study.trial import Workshop, run_trial
 from dndfnet.errors import UserError
@@ -28,25 +28,38 @@ def study(stages: list[Stage], page: Path, workshop: Workshop | None = None, job
         results.keep(overrides, run_trial(overrides, workshop))
         return " ".join(overrides)
 
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        missing = [each for each in all_runs(stages) if not results.of(each)]
-        started = [pool.submit(run, each, workshop) for each in missing if workshop]
-        for count, trial in enumerate(as_completed(started), 1):
-            print(f"{count} of {len(started)}: {trial.result()}", flush=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def write_page() -> None:
         if variables := stages[0].variables:
             write_variables(page, variables)
         for stage in stages:
             write_stage(page, stage, results)
 
+    write_page()  # a page that cannot be written should fail before hours of training
+    runs = all_runs(stages)
+    missing = [each for each in runs if not results.of(each)]
+    print(f"{len(runs) - len(missing)} of {len(runs)} runs have a result in {results.folder}.")
+    if not (workshop and missing):
+        return
+    print(f"Training the rest, {jobs} at a time. Their logs are in {workshop.runs}.", flush=True)
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        started = [pool.submit(run, each, workshop) for each in missing]
+        for count, trial in enumerate(as_completed(started), 1):
+            print(f"{count} of {len(started)}: {trial.result()}", flush=True)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        write_page()
 
-def main() -> None:
-    stages = read_stages(STAGES)
+
+def runs_folder(page: Path, precision: str) -> Path:
+    """No other page or precision shares it, or a repeat of the study would only read the first."""
+    return Path("runs", f"study_{page.stem}_{trial_id([str(page.resolve()), precision])}")
+
+
+def parse_arguments(stages: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.study", description=__doc__)
     parser.add_argument("--data", type=Path, help="Tiny ImageNet; without it, nothing is trained")
-    parser.add_argument("--only", nargs="+", choices=stages, default=list(stages))
+    parser.add_argument("--only", nargs="+", choices=stages, default=stages)
     parser.add_argument("--page", type=Path, default=MANUAL, help="default: docs/results.md")
     parser.add_argument("--jobs", type=int, default=2, help="trials at a time; default: 2")
     parser.add_argument(
@@ -58,13 +71,18 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.page.suffix != ".md" or arguments.jobs < 1:
         parser.error("give --page a .md file, and --jobs at least 1")
-    chosen = [stages[name] for name in arguments.only]
-    runs = Path("runs", f"study_{arguments.page.stem}")
-    threads = max(1, len(os.sched_getaffinity(0)) // arguments.jobs)
-    workshop = arguments.data and Workshop(arguments.data, runs, threads, arguments.precision)
+    return arguments
+
+
+def main() -> None:
     try:
+        stages = read_stages(STAGES)
+        arguments = parse_arguments(list(stages))
+        runs = runs_folder(arguments.page, arguments.precision)
+        threads = max(1, len(os.sched_getaffinity(0)) // arguments.jobs)
+        workshop = arguments.data and Workshop(arguments.data, runs, threads, arguments.precision)
         arguments.page.parent.mkdir(parents=True, exist_ok=True)
-        study(chosen, arguments.page, workshop, arguments.jobs)
+        study([stages[name] for name in arguments.only], arguments.page, workshop, arguments.jobs)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

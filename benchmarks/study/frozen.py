@@ -165,6 +165,8 @@ def main() -> None:
         write_json(Path(f"{config.run_dir}.json"), result)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. A trial on frozen features has no checkpoint, and starts afresh.")
     outcome = "Diverged" if result["diverged"] else f"Top-5 error {result['top5_error']:.2f}%"
     print(f"{outcome}. Wrote {config.run_dir}.json")
 

@@ -5,6 +5,9 @@ from pathlib import Path
 from string import Template
 
 import yaml
+from pydantic import BaseModel, ValidationError
+
+from dndfnet.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -26,20 +29,38 @@ class Stage:
         return [[*overrides, f"seed={seed}"] for seed in range(self.seeds)] or [overrides]
 
 
+class _Listed(BaseModel, extra="forbid"):
+    shared: list[str]
+    trials: list[str]
+    seeds: int = 0
+    compare: bool = False
+
+
+class _File(BaseModel, extra="forbid"):
+    classes: dict[str, list[str]]
+    stages: dict[str, _Listed]
+
+
 def read_stages(file: Path) -> dict[str, Stage]:
-    study = yaml.safe_load(file.read_text())
-    variables = {name: f"[{','.join(classes)}]" for name, classes in study["classes"].items()}
-    return {
-        name: Stage(
-            name,
-            " ".join(stage["shared"]).split(),
-            [*map(str.split, stage["trials"])],
-            stage.get("seeds", 0),
-            variables,
-            stage.get("compare", False),
-        )
-        for name, stage in study["stages"].items()
-    }
+    try:
+        study = _File.model_validate(yaml.safe_load(file.read_bytes()))
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {error}") from error
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+        raise UserError(f"Correct {file}. {'; '.join(faults)}.") from error
+    variables = {name: f"[{','.join(classes)}]" for name, classes in study.classes.items()}
+    stages = {}
+    for name, listed in study.stages.items():
+        shared, trials = " ".join(listed.shared).split(), [*map(str.split, listed.trials)]
+        stages[name] = Stage(name, shared, trials, listed.seeds, variables, listed.compare)
+        try:
+            all_runs([stages[name]])
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"In {file}, {name} has a $ that names no `classes`: {error}"
+            ) from error
+    return stages
 
 
 def all_runs(stages: list[Stage]) -> list[list[str]]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.pages import END, mark
-from benchmarks.study.__main__ import MANUAL, STAGES, study
+from benchmarks.study.__main__ import MANUAL, STAGES, runs_folder, study
 from benchmarks.study.frozen import without_ideas
 from benchmarks.study.results import Results, scores, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
@@ -49,6 +49,42 @@ def test_a_result_that_cannot_be_read_is_named(content, message, tmp_path):
     (tmp_path / f"{trial_id(LEARNS)}.json").write_text(content)
     with pytest.raises(UserError, match=message):
         Results(tmp_path).of(LEARNS)
+
+
+@pytest.mark.parametrize("rest", ["", f"{mark('another')}\n{END}\n"])
+def test_a_passage_without_its_end_costs_no_prose_and_no_training(rest, pictures, tmp_path):
+    page, text = tmp_path / "toy.md", f"{mark('benchmarks.study: toy')}\nBy hand\n{rest}"
+    page.write_text(text)
+    with pytest.raises(UserError, match="has no end"):
+        study([Stage("toy", SMALL, [LEARNS])], page, Workshop(pictures, tmp_path / "runs"))
+    assert page.read_text() == text
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("stage", "named"),
+    [
+        ("{shared: [a=1], trails: [b=1]}", "trails"),
+        ("{shared: [a=1]}", "mine.trials"),
+        ("{shared: [a=1], trials: [b=1], seed: 3}", "mine.seed:"),
+        ("{shared: a=1, trials: [b=1]}", "mine.shared"),
+        ("{shared: [a=1], trials: [[b=1]]}", "mine.trials.0"),
+        ("{shared: [a=1], trials: [b=[0,0]]}", "line 3"),
+        ("{shared: [a=$fourty], trials: [b=1]}", "mine .*fourty"),
+    ],
+)
+def test_a_mistake_in_a_stage_is_named(stage, named, tmp_path):
+    file = tmp_path / "stages.yaml"
+    file.write_text(f"classes: {{forty: [n1]}}\nstages:\n  mine: {stage}\n")
+    with pytest.raises(UserError, match=named):
+        read_stages(file)
+
+
+def test_a_repeat_on_another_page_or_in_another_precision_has_its_own_runs(tmp_path):
+    mine, again = tmp_path / "mine/results.md", tmp_path / "again/results.md"
+    first = runs_folder(mine, "float32")
+    assert first == runs_folder(tmp_path / "again/../mine/results.md", "float32")
+    assert first not in (runs_folder(again, "float32"), runs_folder(mine, "bfloat16"))
 
 
 def test_a_run_that_two_stages_list_is_trained_once():
