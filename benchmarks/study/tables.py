@@ -24,7 +24,7 @@ def seeds(rows: Seeded) -> list[str]:
             _mean_and_deviation([run["top5_error"] for run in runs]),
             ", ".join(f"{run['top5_error']:.2f}" for run in runs),
             f"{np.mean([run['log_loss'] for run in runs]):.2f}",
-            f"{np.mean([run['minutes'] for run in runs]):.0f}",
+            _minutes(float(np.mean([run["minutes"] for run in runs]))),
             "; ".join(sorted({_hardware(run) for run in runs})),
         ]
         for name, runs in rows.items()
@@ -75,14 +75,17 @@ def _cells(result: Result | None) -> list[str]:
     if result["diverged"]:
         return ["", f"diverged at step {result['steps'] + 1}", "", "", _hardware(result)]
     low, high = result["top5_interval"]
-    minutes = result["minutes"]
     return [
         f"{result['top1_error']:.1f}",
         f"{result['top5_error']:.1f} ({low:.1f}–{high:.1f})",
         f"{result['log_loss']:.2f}",
-        f"{minutes:.0f}" if minutes >= 1 else f"{minutes:.2f}",
+        _minutes(result["minutes"]),
         _hardware(result),
     ]
+
+
+def _minutes(minutes: float) -> str:
+    return f"{minutes:.0f}" if minutes >= 1 else f"{minutes:.2f}"
 
 
 def _hardware(result: Result) -> str:
