@@ -53,6 +53,7 @@ stages:
       - data.classes=$forty forest.depth=9
     trials:
       - train.batch_size=1000 train.epochs=16
+      - train.batch_size=1000 train.epochs=32
 
   forty_baseline:
     shared:
