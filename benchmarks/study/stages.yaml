@@ -54,6 +54,8 @@ stages:
     trials:
       - train.batch_size=1000 train.epochs=16
       - train.batch_size=1000 train.epochs=32
+      - train.batch_size=1000 train.epochs=16 train.lr=0.01
+      - train.batch_size=1000 train.epochs=16 backbone.batch_norm=true
 
   forty_baseline:
     shared:
@@ -61,6 +63,8 @@ stages:
       - data.classes=$forty
     trials:
       - train.epochs=8
+      - train.epochs=16
+      - train.epochs=8 train.clip_norm=5
 
   frozen_softmax:
     shared:
