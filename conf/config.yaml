@@ -26,7 +26,8 @@ backbone:
 network:
   star_links: true # each head also sees the earlier taps
   side_layers: false # GoogLeNet's 4×4 pool, 1×1 conv and FC 1024 before the first two heads
-  normalize_features: true # batch norm without scale or shift before each head
+  normalize_features: true # batch norm without scale or shift before each head, over a micro-batch
+  standardize_features: false # the same over the whole batch, so that ranks do not matter
   dropout: [0.2, 0.2, 0.2] # of each head; a single tap takes the last
   loss_weights: [0.3, 0.3, 1.0] # likewise
   predict: mean # the heads' mean, or the last head
@@ -67,6 +68,7 @@ train:
   clip_norm: null # of the whole gradient
   eval_every: 1 # epochs between held-out scores; the last step is always scored
   eval_train_images: 1000 # training images scored along with the held-out ones
+  stop_if_dead: true # save and stop when there is no gradient, or scores stay at chance
 
 checkpoint:
   every_minutes: 30

@@ -123,5 +123,6 @@ def assert_same_run(run, expected, tolerance=0.0):
     ours, theirs = final_tensors(run), final_tensors(expected)
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
-        bound = tolerance * np.abs(tensor).max() if tensor.dtype.kind == "f" else 0
+        # Some biases have no true gradient, and hold only rounding.
+        bound = tolerance * max(np.abs(tensor).max(), 1e-4) if tensor.dtype.kind == "f" else 0
         assert np.abs(ours[name] - tensor).max() <= bound, name

@@ -1,7 +1,7 @@
 # The trials of docs/results.md. Each is `shared` plus its own overrides, which win.
 # A search spells out every setting that it studies, so that a change of preset changes no trial.
-# A stage with `seeds` or `compare` sets each trial against its first. Only one with `seeds` sees
-# the validation images.
+# A stage with `seeds` or `compare` sets each trial against its first. Only one without a
+# hold-out sees the validation images.
 classes:
   ten: [n01443537, n02002724, n02231487, n02669723, n02909870, n03255030, n03770439, n04070727,
     n04398044, n07615774]
@@ -12,29 +12,39 @@ classes:
     n04398044, n04486054, n04532670, n04597913, n07615774, n07734744, n07871810, n09246464]
 
 stages:
-  rates:
+  pilot:
     shared:
       - &small_paper >-
         experiment=paper data.image_size=32 data.holdout_per_class=50 data.workers=0
         data.classes=$ten
-        forest.depth=8 train.batch_size=500 train.micro_batch_size=125 train.epochs=12
-        train.eval_every=2 train.eval_train_images=0
+        forest.depth=8 train.batch_size=500 train.micro_batch_size=500 train.epochs=12
+        train.eval_every=4 train.eval_train_images=0
         train.lr=0.05 train.warmup_epochs=2 train.clip_norm=5
-        forest.lr_multiplier=10 forest.init_scale=1
+        network.standardize_features=true forest.lr_multiplier=3 forest.init_scale=0.3
     trials:
-      - train.lr=0.05 forest.lr_multiplier=10
-      - train.lr=0.01 forest.lr_multiplier=10
-      - train.lr=0.05 forest.lr_multiplier=1
-      - train.lr=0.01 forest.lr_multiplier=1
-      - train.lr=0.25 forest.lr_multiplier=1
+      - head=softmax
+      - forest.trees=1
+      - forest.trees=3
+      - forest.trees=10
+    seeds: 2
 
-  stability:
-    shared: [*small_paper]
+  robustness:
+    shared: [*small_paper, forest.trees=1 seed=0]
     trials:
-      - train.warmup_epochs=0
-      - train.clip_norm=null
-      - train.warmup_epochs=0 train.clip_norm=null
-      - forest.init_scale=0.1
+      - ""
+      - network.standardize_features=false
+      - forest.depth=6
+      - forest.depth=12
+      - train.lr=0.005
+      - train.lr=0.25
+      - forest.init_scale=0.03
+
+  long_pilot:
+    shared: [*small_paper, train.epochs=36]
+    trials:
+      - head=softmax
+      - forest.trees=10
+      - forest.trees=1
 
   baseline:
     shared:
@@ -51,11 +61,11 @@ stages:
     shared:
       - *small_paper
       - data.classes=$forty forest.depth=9
+      - train.batch_size=1000 train.micro_batch_size=1000 train.epochs=16
     trials:
-      - train.batch_size=1000 train.epochs=16
-      - train.batch_size=1000 train.epochs=32
-      - train.batch_size=1000 train.epochs=16 train.lr=0.01
-      - train.batch_size=1000 train.epochs=16 backbone.batch_norm=true
+      - head=softmax
+      - head=forest
+    compare: true
 
   forty_baseline:
     shared:

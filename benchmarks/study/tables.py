@@ -72,6 +72,8 @@ def _table(columns: list[str], rows: Mapping[str, list[str]]) -> list[str]:
 def _cells(result: Result | None) -> list[str]:
     if result is None:
         return ["", "not run", "", "", ""]
+    if result.get("dead"):
+        return ["", f"stopped as dead at step {result['steps']}", "", "", _hardware(result)]
     if result["diverged"]:
         return ["", f"diverged at step {result['steps'] + 1}", "", "", _hardware(result)]
     low, high = result["top5_interval"]

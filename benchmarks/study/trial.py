@@ -37,7 +37,8 @@ def run_trial(overrides: list[str], workshop: Workshop) -> Result:
     program = ["-m", "benchmarks.study.frozen"] if frozen else [str(REPOSITORY / "train.py")]
     error = _call([*program, *overrides, *upkeep], run.path.with_suffix(".log"), workshop.threads)
     diverged = error is not None and error.startswith("Training diverged")
-    if error is not None and not diverged:
+    dead = error is not None and error.startswith("The run is not learning")
+    if error is not None and not (diverged or dead):
         raise UserError(f"The trial in {run.path} did not finish: {error.strip()[-500:]}")
     if frozen:
         return dict(json.loads(run.path.with_suffix(".json").read_text()))
@@ -46,13 +47,14 @@ def run_trial(overrides: list[str], workshop: Workshop) -> Result:
     start = run.read_provenance()["starts"][-1]
     result = {
         **{key: start[key] for key in ("hardware", "commit", "versions", "settings")},
-        "diverged": diverged,
+        "diverged": diverged or dead,  # either way it has no scores
+        "dead": dead,
         "steps": len(rows),
         "curves": {
             key: [round(row[key], 4) for row in rows if "held_out_loss" in row] for key in _CURVES
         },
     }
-    if diverged:
+    if diverged or dead:
         return result
     report = json.loads((run.eval / "report.json").read_text())
     scored = passes.Result.read(max(run.eval.glob("results/*.npz"), key=os.path.getmtime))

@@ -17,6 +17,7 @@ network:
   star_links: true # published [P]
   side_layers: true # published [G]
   normalize_features: false # published [G]
+  standardize_features: true # assumed [A]; without it small forests collapse
   dropout: [0.7, 0.7, 0.4] # assumed [A], as in GoogLeNet
   loss_weights: [0.3, 0.3, 1.0] # assumed [A], as in GoogLeNet
   predict: mean # published [P]
@@ -30,8 +31,8 @@ forest:
   leaf_iterations: 20 # published [P]
   initial_leaves: uniform # assumed [A], as in Algorithm 1
   floor: 1.0e-5 # assumed [A]
-  init_scale: 1.0 # assumed [A]; 0.1 learnt nothing in the pilot of docs/results.md
-  lr_multiplier: 10.0 # assumed [A]; 1 did as well in the pilot
+  init_scale: 0.3 # assumed [A]
+  lr_multiplier: 3.0 # assumed [A]
 softmax: # for head=softmax, the matched control
   lr_multiplier: 1.0 # assumed [A]
   label_smoothing: 0.0 # assumed [A]
@@ -41,9 +42,9 @@ train:
   micro_batch_size: 50 # assumed [A]; changes memory and speed, not the result
   momentum: 0.9 # assumed [A]; published for the baseline only [S]
   weight_decay: 2.0e-4 # assumed [A], as in GoogLeNet
-  lr: 0.05 # assumed [A]; 0.01 did as well in the pilot, and 0.25 worse
-  warmup_epochs: 20 # assumed [A]; no clear effect in the pilot
+  lr: 0.05 # assumed [A]
+  warmup_epochs: 20 # assumed [A]
   schedule: cosine # assumed [A]
-  clip_norm: 5.0 # assumed [A]; the pilot did worse without it
+  clip_norm: 5.0 # assumed [A]
   eval_every: 5 # assumed [A]; does not change the result
   eval_train_images: 10000 # assumed [A]; does not change the result

@@ -17,11 +17,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from dndfnet.cli.continuing import inherited
 from dndfnet.config import evaluation
 from dndfnet.config.base import Settings
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, flatten, is_operational
 from dndfnet.errors import UserError
+from dndfnet.runtime.run_dir import RunDir
 
 S = TypeVar("S", bound=Settings)
 
@@ -37,7 +39,7 @@ def run_config(arguments: Sequence[str]) -> Config:
     overrides = parse(arguments, PATH_KEYS)
     values = composed("config", overrides, PATH_KEYS)
     values["run_dir"] = values["run_dir"] or _default_run_dir(values["experiment"], overrides)
-    return checked(Config, values)
+    return _with_inherited(values, overrides)
 
 
 def sweep_configs(arguments: Sequence[str]) -> list[Config]:
@@ -61,7 +63,7 @@ def sweep_configs(arguments: Sequence[str]) -> list[Config]:
         values = composed("config", fixed + chosen, PATH_KEYS)
         folder = values["run_dir"] or _default_run_dir(f"sweep_{values['experiment']}", fixed)
         values["run_dir"] = str(Path(folder, _folder_name(map(_label, chosen))))
-        configs[values["run_dir"]] = checked(Config, values)
+        configs[values["run_dir"]] = _with_inherited(values, fixed + chosen)
     return list(configs.values())
 
 
@@ -128,6 +130,20 @@ def checked(kind: type[S], values: dict[str, Any]) -> S:
         raise UserError("\n".join(map(_complaint, first_of_each_key.values()))) from error
 
 
+def _with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
+    given = {override.key_or_group: override.value() for override in overrides}
+    keys = set(given)
+    for group in set(_GROUPS) & keys - {"experiment"}:
+        preset = OmegaConf.to_container(OmegaConf.load(_CONF / group / f"{given[group]}.yaml"))
+        keys |= set(flatten(cast(dict, preset))) | set(flatten(values[group], f"{group}."))
+    names_only_a_run = "run_dir" in given and "experiment" not in given
+    experiment = None if names_only_a_run else values["experiment"]
+    for key, value in inherited(RunDir(values["run_dir"]), experiment, keys).items():
+        group, _, name = key.rpartition(".")
+        (values[group] if group else values)[name] = value
+    return checked(Config, values)
+
+
 @cache
 def _known_keys(config_name: str) -> list[str]:
     return list(flatten(cast(dict, OmegaConf.to_container(compose(config_name)))))
@@ -162,7 +178,7 @@ def _require_known(override: Override, known: Collection[str], groups: Collectio
     elif key not in known and not any(key.startswith(f"{name}.") for name in known):
         similar = [name for name in known if key in name.split(".")][:3]
         similar = similar or difflib.get_close_matches(key, known, 2)
-        hint = f"Did you mean {' or '.join(similar)}?" if similar else "--help lists them."
+        hint = f"Did you mean {' or '.join(similar)}?" if similar else "--cfg lists them."
         raise UserError(f"There is no setting named {key}. {hint}")
 
 

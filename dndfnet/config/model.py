@@ -33,6 +33,7 @@ class NetworkConfig(Settings):
     star_links: bool
     side_layers: bool
     normalize_features: bool
+    standardize_features: bool = False
     dropout: Annotated[tuple[BelowOne, ...], Field(min_length=3, max_length=3)]
     loss_weights: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=3, max_length=3)]
     predict: Literal["mean", "last"]

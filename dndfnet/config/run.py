@@ -38,6 +38,7 @@ _OPERATIONAL = {
     "forest.routing_cache_gib",
     "train.max_steps",
     "train.eval_every",
+    "train.stop_if_dead",
     "train.eval_train_images",
     *(f"data.{key}" for key in data.OPERATIONAL_KEYS),
 }

@@ -23,6 +23,7 @@ class TrainConfig(Settings):
     clip_norm: PositiveFloat | None
     eval_every: PositiveInt
     eval_train_images: NonNegativeInt
+    stop_if_dead: bool = True
 
 
 class CheckpointConfig(Settings):

@@ -162,16 +162,15 @@ def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble |
     network = candidate.build(ranks.device)
     tap = ensemble.add if ensemble else iter
     outcome, use = score(network, config, images, ranks, settings.crops, tap)
+    named = zip(outcome.heads, network.heads, strict=True)
+    forests = {name: head.trees for name, head in named if head.trees}
     about = Pass(
         split=task.split,
         crops=settings.crops,
         fingerprint=images.fingerprint,
         classes=list(images.classes),
-        leaves_in_use={
-            name: [use.leaves_in_use(tree) for tree in head.trees]
-            for name, head in zip(outcome.heads, network.heads, strict=True)
-            if head.trees
-        },
+        leaves_in_use={name: [*map(use.leaves_in_use, trees)] for name, trees in forests.items()},
+        by_level={name: use.by_level(trees) for name, trees in forests.items()},
         examples=examples(network, config, images, ranks.device) if ranks.is_first else [],
         circumstances=circumstances(ranks),
     )

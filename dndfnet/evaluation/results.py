@@ -4,7 +4,7 @@ import json
 import logging
 import zipfile
 import zlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Pass:
     leaves_in_use: dict[str, list[int]]  # of each head's trees
     examples: list[dict[str, Any]]
     circumstances: dict[str, Any]
+    by_level: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # of each forest
 
 
 @dataclass(frozen=True)

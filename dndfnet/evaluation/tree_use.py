@@ -17,22 +17,53 @@ class TreeUse:
     def __init__(self, trees: Sequence[Tree], device: torch.device) -> None:
         # The upper edge of each bin as a logit, which spares a sigmoid for every output.
         self._edges = torch.linspace(0, 1, SPLIT_BINS + 1, device=device)[1:].logit()
-        self._below = torch.zeros(SPLIT_BINS, dtype=torch.float64, device=device)
-        self._leaf_mass = {tree: self._below.new_zeros(tree.leaves.shape[1]) for tree in trees}
+        # Of each tree, [levels, bins]: how many split outputs lie below each edge.
+        self._below = {
+            tree: torch.zeros(tree.depth, SPLIT_BINS, dtype=torch.float64, device=device)
+            for tree in trees
+        }
+        self._leaf_mass = {tree: self._below[tree].new_zeros(2**tree.depth) for tree in trees}
 
     def __call__(self, tree: Tree, logits: Tensor, mu: Tensor) -> None:
-        self._below += tree.kernels.count_below(logits, self._edges)
+        levels = logits.split([2**level for level in range(tree.depth)], dim=1)
+        counts = [tree.kernels.count_below(level.contiguous(), self._edges) for level in levels]
+        self._below[tree] += torch.stack(counts)
         self._leaf_mass[tree] += mu.sum(0).nan_to_num()
 
     def sum_over(self, ranks: Ranks) -> None:
-        ranks.sum_([self._below, *self._leaf_mass.values()])
+        ranks.sum_([*self._below.values(), *self._leaf_mass.values()])
 
     def split_histogram(self) -> list[float]:
         """The share of all outputs d_n in each bin from 0 to 1, as in the paper's figure 3."""
-        counts = self._below.diff(prepend=self._below.new_zeros(1))
-        return (counts / counts.sum().clamp_min(1)).tolist()
+        return _shares(torch.cat(list(self._below.values())).sum(0)).tolist()
 
-    def leaves_in_use(self, tree: Tree, share: float = 0.99) -> int:
-        """The fewest leaves that together take `share` of the images' mass."""
-        cumulative = self._leaf_mass[tree].sort(descending=True).values.cumsum(0)
-        return int((cumulative < share * cumulative[-1]).sum()) + 1
+    def leaves_in_use(self, tree: Tree) -> int:
+        return _in_use(self._leaf_mass[tree])
+
+    def by_level(self, trees: Sequence[Tree]) -> dict[str, list[float]]:
+        """The mean over some trees, from the root down.
+
+        "crisp" is the share of a level's outputs below 0.05 or above 0.95. "in_use" counts the
+        nodes just below the level, so its last entry counts leaves.
+        """
+        shares = _shares(torch.stack([self._below[tree] for tree in trees]).sum(0))
+        # Leaves whose numbers agree in their lowest bits lie under the same node.
+        in_use = [
+            [_in_use(self._leaf_mass[tree].view(-1, 2 << level).sum(0)) for tree in trees]
+            for level in range(trees[0].depth)
+        ]
+        return {
+            "crisp": [round(share, 6) for share in (shares[:, 0] + shares[:, -1]).tolist()],
+            "in_use": [round(sum(counts) / len(trees), 1) for counts in in_use],
+        }
+
+
+def _shares(below: Tensor) -> Tensor:
+    counts = below.diff(prepend=torch.zeros_like(below[..., :1]))
+    return counts / counts.sum(-1, keepdim=True).clamp_min(1)
+
+
+def _in_use(mass: Tensor) -> int:
+    """The fewest nodes that together take 99% of the images' mass."""
+    cumulative = mass.sort(descending=True).values.cumsum(0)
+    return int((cumulative < 0.99 * cumulative[-1]).sum()) + 1

@@ -30,6 +30,10 @@ class Tree(nn.Module):
         self.running_counts: Tensor | None = None
 
     @property
+    def depth(self) -> int:
+        return len(self.splits.bias).bit_length()
+
+    @property
     def kernels(self) -> Kernels:
         return self.splits.kernels_for(self.leaves)
 

@@ -25,6 +25,10 @@ class Head(nn.Module, ABC):
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The mean training loss of the part that is active."""
 
+    @abstractmethod
+    def active_parts(self) -> dict[str, Tensor]:
+        """The weights of each voter that trains in this step, by a name for messages."""
+
     @property
     def trees(self) -> list[Tree]:
         return []
@@ -57,6 +61,9 @@ class SoftmaxHead(Head):
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         logits = self.linear(features).float()
         return nn.functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+
+    def active_parts(self) -> dict[str, Tensor]:
+        return {"softmax": self.linear.weight}
 
 
 class ForestHead(Head):
@@ -91,6 +98,11 @@ class ForestHead(Head):
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         return torch.stack([tree.loss(features, labels) for tree in self.active_trees]).mean()
+
+    def active_parts(self) -> dict[str, Tensor]:
+        numbers = [self.drawn] if self.draws_one_tree else range(len(self.forest.trees))
+        trees = zip(numbers, self.active_trees, strict=True)
+        return {f"tree {number}": tree.splits.weight for number, tree in trees}
 
     def activate(self, draw: int) -> None:
         self.drawn = draw % len(self.trees)

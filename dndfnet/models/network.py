@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from dndfnet.models.classifier import Classifier
 from dndfnet.models.googlenet import GoogLeNet
 from dndfnet.models.heads import ForestHead, Head, SoftmaxHead
 from dndfnet.models.necks import Neck
+from dndfnet.models.standardizer import Standardizer
 
 
 class Network(Classifier):
@@ -44,9 +45,19 @@ class Network(Classifier):
         ]
         self.necks = nn.ModuleList(necks)
         self.widths = [neck.width for neck in necks]
+        learnt = bool(self.shared_parameters())
+        # Features that training cannot change are measured once, on the whole training set.
+        self.standardizes_by_batch = settings.standardize_features and learnt
+        self.standardizing = nn.ModuleList(
+            Standardizer(width, learnt) for width in self.widths if settings.standardize_features
+        )
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with torch.device(head_device):
             self.classifiers = nn.ModuleList(_head(config, width, classes) for width in self.widths)
+
+    @property
+    def standardizers(self) -> list[Standardizer]:
+        return cast(list[Standardizer], list(self.standardizing))
 
     def shared_parameters(self) -> list[nn.Parameter]:
         """The trainable parameters below the heads."""
@@ -63,6 +74,12 @@ class Network(Classifier):
         return [norm for norm in norms if norm.training and norm.track_running_stats]
 
     def features(self, images: Tensor) -> list[Tensor]:
+        return [self.standardize(head, raw) for head, raw in enumerate(self.raw_features(images))]
+
+    def standardize(self, head: int, raw: Tensor) -> Tensor:
+        return self.standardizing[head](raw) if self.standardizing else raw
+
+    def raw_features(self, images: Tensor) -> list[Tensor]:
         # One image has no batch statistics, so it is normalised by the running ones.
         with _switched_off("training", self.training_norms() if len(images) == 1 else []):
             tapped = self.backbone(self.backbone.standardize(images))
@@ -70,9 +87,9 @@ class Network(Classifier):
 
     @torch.no_grad()
     def features_for_leaves(self, images: Tensor) -> list[Tensor]:
-        """The features that a training pass would see, leaving batch norm's statistics alone."""
+        """The raw features of a training pass, but leaving batch norm's statistics alone."""
         with _switched_off("track_running_stats", self.training_norms() if len(images) > 1 else []):
-            return self.features(images)
+            return self.raw_features(images)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

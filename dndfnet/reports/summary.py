@@ -87,6 +87,7 @@ def _member(candidate: Candidate, result: Result) -> dict[str, Any]:
         **_errors(result.tally.prediction),
         "pretraining": pretraining,
         "leaves_in_use": result.about.leaves_in_use,
+        "by_level": result.about.by_level,
         "scored": result.about.circumstances | {"precision": candidate.config.precision},
         "config": (training or candidate).config.model_dump(mode="json"),
         "training": None,

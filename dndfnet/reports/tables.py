@@ -20,6 +20,7 @@ def report_tables(report: Report) -> dict[str, Table]:
         _heads,
         _by_trees,
         _tree_use,
+        _levels,
         _classes,
         _differences,
         _departures,
@@ -154,6 +155,28 @@ def _tree_use(report: Report) -> Table:
         ["Run", "Forest", "Leaves", "Fewest used", "Median", "Most used"],
         rows,
         "The number of leaves that take 99% of the scored images' mass, over a forest's trees.",
+    )
+
+
+def _levels(report: Report) -> Table:
+    """One row a level, with a run's forests side by side."""
+    heads = sorted({head for run in _members(report) for head in run["by_level"]})
+    rows: list[list[Cell]] = []
+    for run in _members(report):
+        forests = [run["by_level"].get(head) for head in heads]
+        for level in range(run["config"]["forest"]["depth"] if any(forests) else 0):
+            crisp = [each and 100 * each["crisp"][level] for each in forests]
+            in_use = [each and round(each["in_use"][level]) for each in forests]
+            rows.append([run["name"], level, *crisp, 2 << level, *in_use])
+    columns = [*(f"Crisp, {h}" for h in heads), "Branches", *(f"In use, {h}" for h in heads)]
+    return Table(
+        "levels",
+        "The trees, level by level",
+        ["Run", "Level", *columns],
+        rows,
+        "Level 0 is the root. Crisp is the per cent of its split outputs below 0.05 or above 0.95. "
+        "In use is how many of its branches take 99% of the scored images' mass, as a mean over "
+        "the trees; the last level's branches are the leaves. A collapsed tree uses very few.",
     )
 
 

@@ -22,6 +22,7 @@ _OPTIONAL_TABLES = (
     "runs",
     "trees",
     "tree_use",
+    "levels",
     "differences",
     "departures",
     "unreadable",

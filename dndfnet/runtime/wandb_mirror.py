@@ -97,8 +97,7 @@ def _mirror(run: RunDir, mode: str) -> None:
             for row in whole_rows(metrics):
                 wanted = row["step"] % config.wandb.every_steps == 0 or "held_out_loss" in row
                 if wanted and row["step"] >= next_step:
-                    row.pop("split_histogram", None)
-                    remote.log(row, step=row["step"], commit=True)
+                    remote.log(_as_numbers(row), step=row["step"], commit=True)
     if (run.eval / "report.json").exists():
         _send_report(run, remote)
     folder = Path(remote.dir).parent
@@ -106,6 +105,15 @@ def _mirror(run: RunDir, mode: str) -> None:
     for copy in earlier_offline_copies:
         if not copy.samefile(folder):
             shutil.rmtree(copy)
+
+
+def _as_numbers(row: dict[str, Any]) -> dict[str, Any]:
+    """wandb plots numbers and not lists, so each level of a tree gets a key of its own."""
+    numbers = {key: value for key, value in row.items() if not isinstance(value, list)}
+    for key in row:
+        if "_by_level/" in key:
+            numbers |= {f"{key}.{level}": value for level, value in enumerate(row[key])}
+    return numbers
 
 
 def _send_report(run: RunDir, remote: Any) -> None:

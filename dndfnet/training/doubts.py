@@ -25,6 +25,12 @@ def doubts(config: Config, network: Network, order: SampleOrder, classes: int) -
                 f"Each epoch ends with a batch of only {last_batch:,} images, which will ruin the "
                 f"leaves fitted to it. train.batch_size={even} would split the epoch evenly."
             )
+        settings = config.network
+        if not (settings.standardize_features or settings.normalize_features):
+            yield (
+                "Without network.standardize_features=true, trees whose leaves are fitted to each "
+                "batch may collapse and learn nothing. A run keeps the value that it started with."
+            )
     alone = min(config.train.micro_batch_size, -(-batch // order.ranks)) == 1
     if alone and network.train().training_norms():
         yield (

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from itertools import tee
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
+from dndfnet.training.first_pass import FirstPass, first_pass
 
 Pass = AbstractContextManager[Iterable[Batch]]
 
@@ -24,15 +24,16 @@ Pass = AbstractContextManager[Iterable[Batch]]
 class LeafSchedule:
     """The moments at which a schedule may act. Softmax heads get this one, which never does."""
 
+    fits_to_batch = False  # whether each step calls `fit` on its first pass
+
     def __init__(self, network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> None:
         self.network, self.config, self.ranks, self.clock = network, config, ranks, clock
 
     def before_epoch(self, training_set: Callable[[], Pass]) -> None:
         pass
 
-    def before_step(self, batches: Iterable[Batch], labels: np.ndarray) -> Iterable[Batch]:
-        """Given this rank's micro-batches and all ranks' labels, hand the micro-batches back."""
-        return batches
+    def before_step(self, labels: np.ndarray) -> None:
+        """`labels` are those of all ranks."""
 
     def after_step(self, labels: np.ndarray) -> None:
         pass
@@ -41,29 +42,19 @@ class LeafSchedule:
         """What a checkpoint must hold besides the leaves."""
         return {}
 
-    def _fit(self, batches: Iterable[Batch], trees_of_each_head: list[list[Tree]]) -> None:
+    @torch.no_grad()
+    def fit(self, first: FirstPass, trees_of_each_head: list[list[Tree]]) -> None:
         """Eq. 12 from uniform leaves, on the features of all ranks, without dropout."""
-        settings, device, group = self.config.forest, self.ranks.device, self.ranks.group
+        settings, group = self.config.forest, self.ranks.group
         cache_bytes = int(settings.routing_cache_gib * 2**30)
-        features = [[torch.empty(0, width, device=device)] for width in self.network.widths]
-        self.network.train()  # scoring leaves it in eval mode
-        label_parts = [torch.empty(0, dtype=torch.int64)]
-        with autocast(device, self.config.precision):
-            for batch in batches:
-                if len(batch.labels):
-                    label_parts.append(batch.labels)
-                    with self.clock("backbone"):
-                        of_heads = self.network.features_for_leaves(send(batch.images, device))
-                    for parts, part in zip(features, of_heads, strict=True):
-                        parts.append(part.float())
-            labels = send(torch.cat(label_parts), device)
-            for trees in trees_of_each_head:
-                classes = len(trees[0].leaves)
-                with self.clock("communication"):
-                    shard = shard_by_class(torch.cat(features.pop(0)), labels, classes, group)
-                for tree in trees:
-                    with self.clock("heads"):
-                        fit_tree(tree, shard, settings.leaf_iterations, True, cache_bytes)
+        for number, trees in enumerate(trees_of_each_head):
+            features = self.network.standardize(number, first.features[number])
+            with self.clock("communication"):
+                shard = shard_by_class(features, first.labels, len(trees[0].leaves), group)
+            del features  # the shard is a copy
+            for tree in trees:
+                with self.clock("heads"), autocast(self.ranks.device, self.config.precision):
+                    fit_tree(tree, shard, settings.leaf_iterations, True, cache_bytes)
 
 
 class EveryEpoch(LeafSchedule):
@@ -71,16 +62,14 @@ class EveryEpoch(LeafSchedule):
 
     def before_epoch(self, training_set: Callable[[], Pass]) -> None:
         with training_set() as batches:
-            self._fit(batches, [head.trees for head in self.network.heads])
+            first = first_pass(self.network, batches, self.config.precision, self.ranks, self.clock)
+        self.fit(first, [head.trees for head in self.network.heads])
 
 
 class EveryBatch(LeafSchedule):
     """The paper's ImageNet run: before each step, fit the active trees to that step's batch."""
 
-    def before_step(self, batches: Iterable[Batch], labels: np.ndarray) -> Iterable[Batch]:
-        first_pass, second_pass = tee(batches)  # decoded once, while the first pass computes
-        self._fit(first_pass, [head.active_trees for head in self.network.heads])
-        return second_pass
+    fits_to_batch = True
 
 
 class Online(LeafSchedule):
@@ -98,13 +87,12 @@ class Online(LeafSchedule):
             self.counts[tree] = tree.leaves * (refresh / tree.leaves.shape[1])
             tree.running_counts = self.counts[tree]
 
-    def before_step(self, batches: Iterable[Batch], labels: np.ndarray) -> Iterable[Batch]:
+    def before_step(self, labels: np.ndarray) -> None:
         # Only the first rank keeps the history in the rows that are about to be summed.
         if not self.ranks.is_first:
             rows = self._rows(labels)
             for tree in self._active_trees():
                 self.counts[tree].index_fill_(0, rows, 0)
-        return batches
 
     def after_step(self, labels: np.ndarray) -> None:
         settings, rows = self.config.forest, self._rows(labels)

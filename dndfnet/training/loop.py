@@ -9,6 +9,8 @@ from functools import partial
 from threading import Event
 from typing import Any
 
+import numpy as np
+
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch, Request, load
 from dndfnet.data.sets import ImageSet
@@ -22,11 +24,16 @@ from dndfnet.runtime.run_dir import RunDir
 from dndfnet.training.monitoring import held_out_scores, peak_gpu_memory, summary
 from dndfnet.training.optimizer import learning_rate
 from dndfnet.training.order import SampleOrder
+from dndfnet.training.randomness import training_sample
 from dndfnet.training.saving import Saver
 from dndfnet.training.state import State
-from dndfnet.training.step import Diverged
+from dndfnet.training.statistics import measure
+from dndfnet.training.step import Diverged, StepResult
+from dndfnet.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
+
+_SAMPLES_FOR_STATISTICS = 2000
 
 
 @dataclass
@@ -40,22 +47,28 @@ class Loop:
     state: State
     saver: Saver
     metrics: MetricsLog | None  # on the first rank
+    _measured_at: int | None = None
 
     def train(self, stop: Event) -> bool:
         """True at the last step; False if stopped before it. Either way the state is saved."""
         state, order, upkeep = self.state, self.order, self.config.checkpoint
         steps_between_scores = self.config.train.eval_every * order.steps_per_epoch
-        saved_at = time.monotonic()
+        saved_at, network = time.monotonic(), state.trainer.network
+        labels = self.images.labels, self.held_out.labels
+        watchdog = Watchdog(self.config, state.symptoms, *labels, order.steps_per_epoch)
+        if state.step == 0 and network.standardizers and not network.standardizes_by_batch:
+            self._measure(np.arange(len(self.images)))
         with (
             self._load(order.requests(state.step)) as stream,
             progress("step", state.step, order.last_step) as steps,
         ):
             while True:
-                row = self._step(stream)
+                result, row = self._step(stream)
                 finished = state.step == order.last_step
                 if finished or state.step % steps_between_scores == 0:
+                    self._update_statistics()
                     row |= held_out_scores(
-                        state.trainer.network, self.config, self.images, self.held_out, self.ranks
+                        network, self.config, self.images, self.held_out, self.ranks
                     )
                     log.info(summary(row))
                 if self.metrics:
@@ -68,27 +81,40 @@ class Loop:
                     stop.is_set(), overdue or self.saver.has_failed()
                 )
                 scheduled = upkeep.every_steps and state.step % upkeep.every_steps == 0
-                over_budget = state.unreadable > self.config.data.max_unreadable
-                ending = finished or stopping or over_budget
+                fault = self._fault(watchdog.examine(result, row), finished)
+                ending = finished or stopping or bool(fault)
                 if ending or overdue or scheduled:
+                    self._update_statistics()
                     self.ranks.on_first(partial(self._save, wait=ending))
                     saved_at = time.monotonic()
-                if over_budget:
-                    raise UserError(
-                        f"{state.unreadable} training images of this epoch were unreadable, more "
-                        f"than data.max_unreadable={self.config.data.max_unreadable}. The run is "
-                        "saved. `dndfnet-data check` lists them; raise that limit to go on."
-                    )
+                if fault:
+                    raise UserError(fault)
                 if finished or stopping:
                     return finished
 
-    def _step(self, stream: Iterator[Batch]) -> dict[str, Any]:
+    def _fault(self, cause_of_death: str | None, finished: bool) -> str | None:
+        """Why the run must not go on, if it must not."""
+        state, limit = self.state, self.config.data.max_unreadable
+        if state.unreadable > limit:
+            return (
+                f"{state.unreadable} training images of this epoch were unreadable, more "
+                f"than data.max_unreadable={limit}. The run is "
+                "saved. `dndfnet-data check` lists them; raise that limit to go on."
+            )
+        if cause_of_death and self.config.train.stop_if_dead and not finished:
+            return (
+                f"The run is not learning: {cause_of_death}\nIt is saved at step {state.step}. "
+                "Other settings need a new run_dir; train.stop_if_dead=false goes on with these."
+            )
+        return None
+
+    def _step(self, stream: Iterator[Batch]) -> tuple[StepResult, dict[str, Any]]:
         state, order, trainer = self.state, self.order, self.state.trainer
         started = time.perf_counter()
         epoch, position = divmod(state.step, order.steps_per_epoch)
         if position == 0:
             state.unreadable = 0
-            trainer.leaves.before_epoch(lambda: self._whole_training_set(epoch))
+            trainer.leaves.before_epoch(lambda: self._pass(order.epoch(epoch), epoch))
 
         indices = order.batch(state.step)
         batches = (self._next(stream) for _ in order.micro_batches(indices))
@@ -111,7 +137,7 @@ class Loop:
         state.seconds += seconds
         state.unreadable += len(indices) - result.images
         names = head_names(len(result.head_losses))
-        return {
+        return result, {
             "step": state.step,
             "epoch": round(state.step / order.steps_per_epoch, 6),
             "loss": result.loss,
@@ -131,9 +157,19 @@ class Loop:
             log.error(f"Skipping the unreadable {image.name} ({image.reason}).")
         return batch
 
-    def _whole_training_set(self, epoch: int) -> AbstractContextManager[Iterator[Batch]]:
-        parts = self.order.micro_batches(self.order.epoch(epoch))
-        return self._load(Request(epoch, indices) for indices in parts)
+    def _update_statistics(self) -> None:
+        """A step's statistics are of the weights before it, and too stale to predict with."""
+        state = self.state
+        if state.trainer.network.standardizes_by_batch and self._measured_at != state.step:
+            self._measure(training_sample(len(self.images), _SAMPLES_FOR_STATISTICS))
+            self._measured_at = state.step
+
+    def _measure(self, indices: np.ndarray) -> None:
+        with self._pass(indices, epoch=0) as batches:
+            measure(self.state.trainer.network, batches, self.config.precision, self.ranks)
+
+    def _pass(self, indices: np.ndarray, epoch: int) -> AbstractContextManager[Iterator[Batch]]:
+        return self._load(Request(epoch, part) for part in self.order.micro_batches(indices))
 
     def _load(self, requests: Iterator[Request]) -> AbstractContextManager[Iterator[Batch]]:
         config, device = self.config, self.ranks.device

@@ -12,7 +12,7 @@ from dndfnet.evaluation.tally import head_names
 from dndfnet.forest.leaves import mean_entropy_bits
 from dndfnet.models.network import Network
 from dndfnet.runtime.ranks import Ranks
-from dndfnet.training.randomness import Purpose, generator
+from dndfnet.training.randomness import training_sample
 
 
 def held_out_scores(
@@ -20,15 +20,17 @@ def held_out_scores(
 ) -> dict[str, Any]:
     result, use = score(network, config, held_out, ranks)
     scores: dict[str, Any] = {"held_out_loss": result.prediction.log_loss()}
+    for name, outcomes in result.heads.items():
+        scores[f"held_out_loss/{name}"] = outcomes.log_loss()
     for k in (1, 5):
         scores[f"held_out_top{k}_error"] = result.prediction.error(k)
         for name, outcomes in result.predictors.items():
             scores[f"held_out_top{k}_error/{name}"] = outcomes.error(k)
 
-    if count := min(config.train.eval_train_images, len(training)):
-        chosen = generator(0, Purpose.TRAINING_SAMPLE).choice(len(training), count, replace=False)
+    if count := config.train.eval_train_images:
+        chosen = training_sample(len(training), count)
         # Cropped as the held-out images are, so that the two errors can be compared.
-        on_training, _ = score(network, config, training.select(np.sort(chosen)), ranks)
+        on_training, _ = score(network, config, training.select(chosen), ranks)
         scores |= {f"train_top{k}_error": on_training.prediction.error(k) for k in (1, 5)}
 
     if network.trees:
@@ -36,6 +38,8 @@ def held_out_scores(
         for name, head in zip(head_names(len(network.heads)), network.heads, strict=True):
             entropies = torch.stack([mean_entropy_bits(tree.leaves) for tree in head.trees])
             scores[f"leaf_entropy/{name}"] = entropies.mean().item()
+            for key, by_level in use.by_level(head.trees).items():
+                scores[f"{key}_by_level/{name}"] = by_level
     return scores
 
 

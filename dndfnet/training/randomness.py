@@ -23,6 +23,12 @@ def random_number(seed: int, purpose: Purpose, *context: int) -> int:
     return int(generator(seed, purpose, *context).integers(2**32))
 
 
+def training_sample(images: int, count: int) -> np.ndarray:
+    """The same `count` training images in every run, or all of them if there are fewer."""
+    choose = generator(0, Purpose.TRAINING_SAMPLE).choice
+    return np.sort(choose(images, min(count, images), replace=False))
+
+
 def dropout(features: Tensor, rate: float, key: int, indices: Tensor) -> Tensor:
     """Each image's mask is a hash of `key` and its index, whatever else is in the batch."""
     if rate == 0:

@@ -1,7 +1,7 @@
 """A run's state, from a checkpoint or from nothing, and back to disk."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.step import Trainer
+from dndfnet.training.watchdog import Symptoms
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class State:
     step: int = 0
     seconds: float = 0.0  # spent in steps
     unreadable: int = 0  # training images in this epoch
+    symptoms: Symptoms = field(default_factory=Symptoms)
 
     def tensors(self) -> dict[str, Tensor]:
         trainer = self.trainer
@@ -37,6 +39,7 @@ class State:
             "step": self.step,
             "seconds": self.seconds,
             "unreadable": self.unreadable,
+            "symptoms": asdict(self.symptoms),
             "steps_per_epoch": order.steps_per_epoch,
             "total_steps": order.total_steps,
             "training_images": len(images),
@@ -49,7 +52,8 @@ class State:
 def restore(checkpoint: Checkpoint, config: Config, classes: int, ranks: Ranks) -> State:
     trainer = Trainer(Network(config, classes).to(ranks.device), config, ranks)
     header = checkpoint.header
-    state = State(trainer, header["step"], header["seconds"], header["unreadable"])
+    symptoms = Symptoms(**header.get("symptoms", {}))
+    state = State(trainer, header["step"], header["seconds"], header["unreadable"], symptoms)
     checkpoint.load_into(state.tensors())
     return state
 

@@ -1,9 +1,9 @@
 """One step of training: leaves, gradients by accumulation, their sum over the ranks, the update."""
 
 import math
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import tee
 
 import numpy as np
 import torch
@@ -12,17 +12,29 @@ from torch import Tensor
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
 from dndfnet.errors import UserError
+from dndfnet.evaluation.tally import head_names
 from dndfnet.models.network import Network
-from dndfnet.runtime.device import autocast, send, set_determinism
+from dndfnet.runtime.device import set_determinism
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
+from dndfnet.training.first_pass import first_pass
+from dndfnet.training.gradients import Accumulation, gradient_of
 from dndfnet.training.leaf_schedules import leaf_schedule
 from dndfnet.training.optimizer import Optimizer
-from dndfnet.training.randomness import Purpose, dropout, random_number
+from dndfnet.training.randomness import Purpose, random_number
 
 
 class Diverged(UserError):
     pass
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tree or a softmax layer that trained in a step."""
+
+    name: str
+    head: int
+    gradient_norm: float  # of its own loss, whatever weight that has in the sum
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class StepResult:
     head_losses: list[float]
     gradient_norm: float
     images: int  # that could be read
+    parts: list[Part]
 
 
 class Trainer:
@@ -50,80 +63,74 @@ class Trainer:
     ) -> StepResult:
         """`batches` are this rank's micro-batches, possibly none; `labels` are all ranks'."""
         # The one moment at which the host waits for a GPU.
-        *loss_sums, images, norm = self.enqueue(step, batches, labels, rate).tolist()
-        head_losses = [loss_sum / max(images, 1) for loss_sum in loss_sums]
+        totals, heads = self.enqueue(step, batches, labels, rate).tolist(), len(self.network.heads)
+        images, norm, *of_parts = totals[heads:]
+        head_losses = [loss_sum / max(images, 1) for loss_sum in totals[:heads]]
         loss = float(np.dot(head_losses, self.network.loss_weights))
         if not math.isfinite(loss + norm):
             raise Diverged(
                 f"Training diverged at step {step + 1}: the loss or its gradient is not finite."
             )
-        return StepResult(loss, head_losses, norm, round(images))
+        parts = [
+            Part(name, head, of_part / weight)
+            for (name, head, weight, _), of_part in zip(self._parts(), of_parts, strict=True)
+        ]
+        return StepResult(loss, head_losses, norm, round(images), parts)
 
     def enqueue(
         self, step: int, batches: Iterable[Batch], labels: np.ndarray, rate: float
     ) -> Tensor:
-        """The step's work. Gives each head's summed loss, the images and the gradient's norm."""
-        network, seed = self.network.train(), self.config.seed
-        # For timm backbones that draw random numbers of their own.
-        torch.manual_seed(random_number(seed, Purpose.BACKBONE, step, self.ranks.rank))
+        """The step's work. Gives the heads' summed losses, the images and the gradient's norms."""
+        network = self.network.train()
         for number, head in enumerate(network.heads):
-            head.activate(random_number(seed, Purpose.TREES, step, number))
-
-        batches = self.leaves.before_step(batches, labels)
-
-        loss_sums, images = torch.zeros(len(network.heads), device=self.ranks.device), 0
-        with ExitStack() as accumulation:
-            with self.clock("heads"):
-                for head in network.heads:
-                    head.accumulate_within(accumulation)
-            for batch in batches:
-                if count := len(batch.labels):
-                    loss_sums += count * self._backward(step, batch, count / len(labels))
-                    images += count
-            with self.clock("heads"):
-                accumulation.close()
+            head.activate(random_number(self.config.seed, Purpose.TREES, step, number))
+        work = Accumulation(network, self.config, self.ranks, self.clock, step, len(labels))
+        self._fit_and_accumulate(work, batches, labels)
 
         with self.clock("communication"):
-            gradients = [_gradient_of(parameter) for parameter in network.active_parameters()]
-            totals = torch.cat([loss_sums, loss_sums.new_full((1,), images)])
+            gradients = [gradient_of(parameter) for parameter in network.active_parameters()]
+            totals = torch.cat([work.loss_sums, work.loss_sums.new_full((1,), work.images)])
             self.ranks.sum_([totals, *gradients])
-            self._average_batch_norm(images / totals[-1])
+            self._average_batch_norm(work.images / totals[-1])
 
         with self.clock("update"):
+            of_parts = [gradient_of(weights).norm() for *_, weights in self._parts()]
             norm = self._rescale(
                 gradients, totals.new_full((), len(labels)) / totals[-1].clamp_min(1)
             )
             self.optimizer.step(rate)
         self.leaves.after_step(labels)
-        return torch.cat([totals, norm[None]])
+        return torch.cat([totals, torch.stack([norm, *of_parts])])
 
-    def _backward(self, step: int, batch: Batch, share: float) -> Tensor:
-        """Add this micro-batch's `share` of the gradient, and return each head's mean loss."""
-        network, device, precision = self.network, self.ranks.device, self.config.precision
-        with self.clock("loading"):
-            images, labels, indices = (send(tensor, device) for tensor in batch[:3])
-        with self.clock("backbone"), autocast(device, precision):
-            features = network.features(images)
+    def _parts(self) -> Iterator[tuple[str, int, float, Tensor]]:
+        """The name, head, weight in the loss and weights of each part that trains in this step."""
+        network = self.network
+        for number, name in enumerate(head_names(len(network.heads))):
+            parts = network.heads[number].active_parts()
+            if weight := network.loss_weights[number] / len(parts):
+                for part, weights in parts.items():
+                    yield f"{name}'s {part}", number, weight, weights
 
-        # Head by head, so that only one forest's gradient of the logits is alive at a time.
-        inputs = [each.detach().requires_grad_(each.requires_grad) for each in features]
-        losses = []
-        with self.clock("heads"):
-            for number, head in enumerate(network.heads):
-                key = random_number(self.config.seed, Purpose.DROPOUT, step, number)
-                with autocast(device, precision):
-                    kept = dropout(inputs[number], network.dropout[number], key, indices)
-                    loss = head.loss(kept, labels)
-                (loss * (network.loss_weights[number] * share)).backward()
-                losses.append(loss.detach())
-
-        with self.clock("backbone"):
-            trained = [number for number, each in enumerate(features) if each.requires_grad]
-            torch.autograd.backward(
-                [features[number] for number in trained],
-                [_gradient_of(inputs[number]) for number in trained],
+    def _fit_and_accumulate(
+        self, work: Accumulation, batches: Iterable[Batch], labels: np.ndarray
+    ) -> None:
+        by_batch = self.network.standardizes_by_batch
+        work.seed_backbone()
+        self.leaves.before_step(labels)
+        if by_batch or self.leaves.fits_to_batch:
+            ahead, batches = tee(batches)  # decoded once, while the first pass computes
+            # With one micro-batch a rank, the backbone need not run a second time.
+            once = by_batch and len(labels) <= self.ranks.size * self.config.train.micro_batch_size
+            first = first_pass(
+                self.network, ahead, self.config.precision, self.ranks, self.clock, keep_graph=once
             )
-        return torch.stack(losses)
+            if self.leaves.fits_to_batch:
+                self.leaves.fit(first, [head.active_trees for head in self.network.heads])
+            if by_batch:
+                work.through_statistics(batches, first)
+                return
+            del first  # the gradient pass needs the room
+        work.independent(batches)
 
     def _average_batch_norm(self, share: Tensor) -> None:
         """Keep one set of running statistics, so that every rank holds the same network."""
@@ -145,10 +152,3 @@ class Trainer:
         if not scale.is_cpu or scale != 1:
             torch._foreach_mul_(gradients, scale)
         return norm
-
-
-def _gradient_of(tensor: Tensor) -> Tensor:
-    """Zeros on a rank that had no samples, which must still take part in the sum."""
-    if tensor.grad is None:
-        tensor.grad = torch.zeros_like(tensor)
-    return tensor.grad

@@ -1,0 +1,31 @@
+"""Which settings a command takes from the run that its run_dir already holds."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from dndfnet.config.run import flatten
+from dndfnet.runtime.run_dir import RunDir
+
+# What a preset held in an earlier release. A run that was started with these values keeps them.
+_FORMER_VALUES: dict[str, dict[str, Any]] = {
+    "paper": {
+        "network.standardize_features": False,
+        "forest.init_scale": 1.0,
+        "forest.lr_multiplier": 10.0,
+    },
+}
+_VARIABLES = {f"wandb.{key}": f"WANDB_{key.upper()}" for key in ("mode", "project", "entity")}
+
+
+def inherited(run: RunDir, experiment: str | None, given: Collection[str]) -> dict[str, Any]:
+    """By dotted key. `experiment` is None if the command names none, and `given` keys win."""
+    if not run.config_file.exists() or (experiment and experiment not in _FORMER_VALUES):
+        return {}
+    own = flatten(run.read_config().model_dump(mode="json"))
+    if experiment:
+        own = {key: old for key, old in _FORMER_VALUES[experiment].items() if own[key] == old}
+    # train.max_steps ended one job, and not the run.
+    left_out = {"run_dir", "train.max_steps", *given}
+    left_out |= {key for key, variable in _VARIABLES.items() if variable in os.environ}
+    return {key: value for key, value in own.items() if key not in left_out}

@@ -1,0 +1,120 @@
+"""Noticing that a tree, a head or the whole run has stopped learning.
+
+All ranks see the same losses, norms and scores, so they all come to the same conclusion.
+"""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dndfnet.config.run import Config
+from dndfnet.evaluation.tally import head_names
+from dndfnet.training.step import StepResult
+
+log = logging.getLogger(__name__)
+
+NO_GRADIENT = 1e-4  # a healthy tree's norm is 0.1 or more
+STEPS_TO_WARN = 5
+STEPS_TO_STOP = 20
+CHANCE_STEPS, CHANCE_EPOCHS = 100, 5  # a run may stay at chance for the longer of the two
+FEWEST_HELD_OUT = 100  # fewer cannot tell a weak model from chance
+
+
+@dataclass
+class Symptoms:
+    """Kept in the checkpoint, so that many short jobs notice what one long job would."""
+
+    no_gradient: int = 0  # steps in a row, in every part that trained
+    no_gradient_in: dict[str, int] = field(default_factory=dict)  # of each part's own steps
+    at_chance_since: dict[str, int] = field(default_factory=dict)  # a step, for each such head
+
+
+class Watchdog:
+    def __init__(
+        self,
+        config: Config,
+        symptoms: Symptoms,
+        training_labels: np.ndarray,
+        held_out_labels: np.ndarray,
+        steps_per_epoch: int,
+    ) -> None:
+        self.config, self.symptoms = config, symptoms
+        self._training_entropy = _entropy(training_labels)
+        self._held_out_labels = held_out_labels
+        self._warm_up = config.train.warmup_epochs * steps_per_epoch
+        self._most_at_chance = max(CHANCE_STEPS, CHANCE_EPOCHS * steps_per_epoch)
+        weights = config.network.loss_weights[-config.backbone.taps :]
+        names = head_names(len(weights))
+        self._trained = [name for name, weight in zip(names, weights, strict=True) if weight]
+        self._warned: set[str] = set()
+
+    def examine(self, result: StepResult, row: dict[str, Any]) -> str | None:
+        """Given a step and its row of the log, warn of dead parts. Says why if the run is dead."""
+        return self._without_gradient(result) or self._at_chance(row)
+
+    def _without_gradient(self, result: StepResult) -> str | None:
+        symptoms, dead = self.symptoms, []
+        for part in result.parts:
+            # What has fitted its samples has no gradient either, but its loss is low.
+            unfitted = result.head_losses[part.head] > self._training_entropy / 2
+            dead.append(unfitted and part.gradient_norm < NO_GRADIENT)
+            steps = symptoms.no_gradient_in.pop(part.name, 0) + 1
+            if dead[-1]:
+                symptoms.no_gradient_in[part.name] = steps
+                if steps >= STEPS_TO_WARN:
+                    self._warn(part.name, f"has had no gradient in its last {steps} steps")
+        symptoms.no_gradient = symptoms.no_gradient + 1 if all(dead) else 0
+        # A tree with uniform leaves has no gradient when it is first drawn, so one must repeat.
+        repeats = max(symptoms.no_gradient_in.values(), default=0)
+        if symptoms.no_gradient < STEPS_TO_STOP or repeats < STEPS_TO_WARN:
+            return None
+        return (
+            f"no head has had a gradient for {symptoms.no_gradient} steps, as happens when all "
+            f"samples take the same paths. {self._advice()}"
+        )
+
+    def _at_chance(self, row: dict[str, Any]) -> str | None:
+        step, since = row["step"], self.symptoms.at_chance_since
+        can_tell = step > self._warm_up and len(self._held_out_labels) >= FEWEST_HELD_OUT
+        if "held_out_loss" not in row or not can_tell:
+            return None
+        for name in self._trained:
+            first = since.pop(name, step)
+            if self._is_chance(row[f"held_out_top1_error/{name}"], row[f"held_out_loss/{name}"]):
+                since[name] = first
+                if step - first >= self._most_at_chance / 2:
+                    self._warn(name, f"has scored no better than chance since step {first}")
+        first = max(since.get(name, step) for name in self._trained)
+        if step - first < self._most_at_chance:
+            return None
+        return f"no head has scored better than chance since step {first}. {self._advice()}"
+
+    def _is_chance(self, top1_error: float, log_loss: float) -> bool:
+        """Both, as overfitting spoils the log-loss and uneven classes hide a gain in error."""
+        labels = self._held_out_labels
+        guess = np.bincount(labels).max() / len(labels)
+        luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
+        return 1 - top1_error / 100 <= guess + luck and log_loss >= 0.99 * _entropy(labels)
+
+    def _advice(self) -> str:
+        network = self.config.network
+        if network.standardize_features or network.normalize_features:
+            return (
+                "Check that the samples differ and that their labels are right; if so, try "
+                f"another train.lr than {self.config.train.lr:g}."
+            )
+        return "Try network.standardize_features=true, and check the samples and their labels."
+
+    def _warn(self, name: str, symptom: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            log.warning(f"{name} {symptom}.")
+
+
+def _entropy(labels: np.ndarray) -> float:
+    """The log-loss of a model that ignores its input."""
+    shares = np.unique(labels, return_counts=True)[1] / len(labels)
+    return float(-(shares * np.log(shares)).sum())

@@ -1,0 +1,106 @@
+"""Features standardized over the global batch, which keeps the published recipe alive."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dndfnet.cli.overrides import run_config
+from dndfnet.data.loading import Batch
+from dndfnet.models.network import Network
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.step import Trainer
+from tests.helpers import (
+    NO_BATCH_NORM,
+    SMALL,
+    assert_same_run,
+    final_tensors,
+    metrics,
+    succeed,
+)
+from tests.processes import succeed_on
+
+STANDARDIZED = [*NO_BATCH_NORM, "network.standardize_features=true"]
+
+
+def loss_in_float64(network, images, labels):
+    """The whole batch at once, under plain autograd."""
+    total = 0
+    tapped = network.backbone(network.backbone.standardize(images).double())
+    for number, (neck, head) in enumerate(zip(network.necks, network.heads, strict=True)):
+        x = neck(tapped[: number + 1])
+        variance = x.var(0, correction=0)
+        z = (x - x.mean(0)) / ((variance + variance.mean()) / 2 + 1e-5).sqrt()
+        voters = (
+            torch.stack(list(head.members(z))) if head.trees else head.linear(z).softmax(1)[None]
+        )
+        total -= network.loss_weights[number] * voters[:, range(len(z)), labels].log().mean()
+    return total
+
+
+@pytest.mark.parametrize("head", ["forest", "softmax"])
+@pytest.mark.parametrize("sizes", [[9], [4, 0, 1, 4]])
+def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, sizes):
+    settings = [f"head={head}", f"train.micro_batch_size={max(sizes)}", "network.dropout=[0,0,0]"]
+    config = run_config([*SMALL, *STANDARDIZED, *settings, "forest.leaf_schedule=batch"])
+    torch.manual_seed(0)
+    network = Network(config, 3)
+    images, labels = torch.randint(256, (9, 32, 32, 3), dtype=torch.uint8), torch.arange(9) % 3
+    images //= (1 + torch.arange(9, dtype=torch.uint8))[:, None, None, None]
+    parts = (each.split(sizes) for each in (images, labels, torch.arange(9)))
+    trainer = Trainer(network, config, Ranks(torch.device("cpu")))
+    trainer.optimizer.step = lambda rate: None
+    result = trainer.step(
+        0, [Batch(*part, []) for part in zip(*parts, strict=True)], labels.numpy(), 0
+    )
+
+    reference = copy.deepcopy(network).double()
+    reference.zero_grad()
+    loss = loss_in_float64(reference, images, labels)
+    loss.backward()
+    assert result.loss == pytest.approx(loss.item(), rel=1e-4)
+    ours, exact = (
+        torch.cat([p.grad.flatten() for p in n.parameters()]) for n in (network, reference)
+    )
+    assert (ours - exact).norm() < 1e-4 * exact.norm()
+
+
+@pytest.mark.parametrize("schedule", ["batch", "epoch"])
+def test_ranks_micro_batches_and_stops_do_not_change_the_run(small, tmp_path, schedule):
+    common = [*small, *STANDARDIZED, f"forest.leaf_schedule={schedule}", "train.batch_size=11"]
+    succeed("train", *common, "train.micro_batch_size=11", f"run_dir={tmp_path}/one")
+    succeed_on(
+        3,
+        "train",
+        *common,
+        "train.micro_batch_size=3",
+        "train.max_steps=1",
+        f"run_dir={tmp_path}/many",
+    )
+    succeed("train", *common, f"run_dir={tmp_path}/many")
+    assert_same_run(tmp_path / "many", tmp_path / "one", tolerance=5e-3)
+
+
+def test_a_checkpoint_holds_the_statistics_of_its_own_weights(small, pictures, tmp_path):
+    import dndfnet
+
+    succeed(
+        "train", *small, *STANDARDIZED, "train.lr=0.5", "train.max_steps=2", f"run_dir={tmp_path}"
+    )
+    model = dndfnet.load(tmp_path)
+    images = torch.stack([model.preprocess(Image.open(f)) for f in pictures.glob("train/*/*")])
+    for features in model.network.features(images.permute(0, 2, 3, 1)):
+        assert features.mean(0).abs().max() < 1e-3
+        assert 0.5 < features.var(0, correction=0).mean() <= 1
+
+
+def test_frozen_features_are_measured_once_on_the_whole_training_set(small, tmp_path):
+    common = [*small, *STANDARDIZED, "backbone.frozen=true", f"run_dir={tmp_path}"]
+    means = []
+    for steps in (1, 3):
+        succeed("train", *common, f"train.max_steps={steps}")
+        means.append(final_tensors(tmp_path)["network/standardizing.2.mean"])
+    np.testing.assert_array_equal(*means)
+    assert np.abs(means[0]).max() > 0 and len(metrics(tmp_path)) == 3
