@@ -7,6 +7,7 @@ defaults:
   - cluster: auto
 
 run_dir: null # null: a folder under runs/, named after the experiment and the overrides
+init_from: null # a run or checkpoint whose weights and leaves a new run starts from
 seed: 0
 device: auto # auto, cpu, cuda or cuda:N
 precision: float32 # float32 or bfloat16; routing and leaves stay float32
@@ -15,10 +16,11 @@ head: forest # forest or softmax
 evaluate: false # write the report when training finishes
 
 backbone:
-  name: googlenet # or the name of any timm model
+  name: googlenet # or lenet, or the name of any timm model
   batch_norm: true # googlenet only
   pretrained: false # timm only
   frozen: false
+  store_features: true # run a frozen backbone once, where every epoch has the same crops
   init_from: null # a run directory or checkpoint whose backbone to start from
   taps: 3 # heads at three depths, or 1 at the end
   compile: false # torch.compile it for training; needs a C++ compiler
@@ -42,7 +44,8 @@ forest:
   trees_per_step: all # all, or one drawn tree of each forest
   initial_leaves: class_blocks # class_blocks or uniform
   leaf_schedule: online # epoch (Algorithm 1), batch (the paper's ImageNet run) or online
-  leaf_iterations: 20 # of eq. 12, from uniform leaves, for epoch and batch
+  leaf_iterations: 20 # of eq. 12, for epoch and batch
+  fit_from: uniform # those iterations start from uniform leaves, or from the last fit's
   online_refresh: 1000 # samples that a tree sees between refreshes of its leaves
   online_decay: 0.8 # share of the class counts that outlives a refresh
   floor: 1.0e-4 # share of the uniform distribution mixed into every leaf
@@ -58,8 +61,9 @@ train:
   max_steps: null # stop early; the rate still follows the schedule of all the epochs
   batch_size: 100 # over all ranks
   micro_batch_size: 100 # the most images that one rank takes at a time
+  optimizer: sgd # sgd, adamw, lamb or lars; choosing another without lr brings its usual rate
   lr: 0.05
-  momentum: 0.9
+  momentum: 0.9 # β₁ for adamw and lamb
   weight_decay: 5.0e-4 # a head's is divided by its lr_multiplier
   warmup_epochs: 1.0 # linear
   schedule: cosine # cosine, step or constant
@@ -74,6 +78,7 @@ checkpoint:
   every_minutes: 30
   every_steps: null
   keep: 2 # the newest ones; at least 2, so that a damaged one has a fallback
+  keep_every_epochs: null # also save at every N-th epoch, and never remove those
   background: true # write from a copy while training goes on, if host memory has room for one
 
 wandb:

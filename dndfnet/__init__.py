@@ -4,13 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dndfnet.api import evaluate, train
     from dndfnet.evaluation.exported import load
     from dndfnet.forest.forest import Forest
 
-__all__ = ["Forest", "load"]
+__all__ = ["Forest", "evaluate", "load", "train"]
 
 # Loaded on first use, so that the commands can refuse bad input before torch is imported.
-_HOMES = {"Forest": "dndfnet.forest.forest", "load": "dndfnet.evaluation.exported"}
+_HOMES = {
+    "Forest": "dndfnet.forest.forest",
+    "evaluate": "dndfnet.api",
+    "load": "dndfnet.evaluation.exported",
+    "train": "dndfnet.api",
+}
 
 
 def __getattr__(name: str) -> Any:

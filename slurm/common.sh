@@ -29,14 +29,22 @@ job_has() { scontrol show job "$job" | grep -q "^ *JobState=$1"; }
 
 # Sets `settings`: the defaults of a cluster run, then the user's overrides, which win.
 choose_settings() {
-    local argument experiments=paper data_named=
+    local argument experiments=paper data_named='' stored='' named=
     for argument; do
         case $argument in
-            experiment=*) experiments=${argument#*=} ;;
+            experiment=*) experiments=${argument#*=} named=yes ;;
+            run_dir=*) stored=${argument#*=}/config.yaml ;;
             data.root=* | data=digits) data_named=yes ;;
         esac
     done
     settings=(experiment=paper evaluate=true)
+    if [[ ! $named && -e $stored ]]; then
+        # A run that exists has its own experiment, and its own data unless that has moved.
+        settings=(evaluate=true)
+        local root
+        root=$(sed -n 's/^  root: //p' "$stored")
+        [[ $root == null || -e $root || ! ${DNDFNET_DATA-} ]] && data_named=yes
+    fi
     if [[ ! $data_named && $experiments != demo ]]; then
         [[ ,$experiments, != *,demo,* ]] ||
             fail "The demo has its own images. Submit it by itself, or give data.root=DIR for all."

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.pages import write_passage
 from benchmarks.study import figures, tables
 from benchmarks.study.results import Results
-from benchmarks.study.stages import Stage, is_frozen
+from benchmarks.study.stages import Stage
 
 _MOST_CURVES = 6
 
@@ -46,8 +46,7 @@ def write_variables(page: Path, variables: dict[str, str]) -> None:
 
 def _command(stage: Stage) -> list[str]:
     overrides = stage.as_typed([])
-    program = "-m benchmarks.study.frozen" if is_frozen(overrides) else "train.py"
-    command = " ".join(["python", program, "data.root=DIR", *overrides])
+    command = " ".join(["python train.py data.root=DIR", *overrides])
     wrapped = textwrap.wrap(
         command, 96, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
     )

@@ -67,7 +67,3 @@ def all_runs(stages: list[Stage]) -> list[list[str]]:
     """Each run once, though several stages may list it."""
     runs = (run for stage in stages for trial in stage.trials for run in stage.runs(trial))
     return list({frozenset(run): run for run in runs}.values())
-
-
-def is_frozen(overrides: list[str]) -> bool:
-    return "backbone.frozen=true" in overrides

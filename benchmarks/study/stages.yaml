@@ -29,7 +29,7 @@ stages:
     seeds: 2
 
   robustness:
-    shared: [*small_paper, forest.trees=1 seed=0]
+    shared: [*small_paper, forest.trees=1 train.epochs=6 train.warmup_epochs=1 train.eval_every=2]
     trials:
       - ""
       - network.standardize_features=false
@@ -40,7 +40,9 @@ stages:
       - forest.init_scale=0.03
 
   long_pilot:
-    shared: [*small_paper, train.epochs=36]
+    shared:
+      - *small_paper
+      - forest.depth=7 train.batch_size=250 train.micro_batch_size=250 train.epochs=24
     trials:
       - head=softmax
       - forest.trees=10
@@ -61,7 +63,7 @@ stages:
     shared:
       - *small_paper
       - data.classes=$forty forest.depth=9
-      - train.batch_size=1000 train.micro_batch_size=1000 train.epochs=16
+      - train.batch_size=1000 train.micro_batch_size=1000 train.epochs=8 train.eval_every=2
     trials:
       - head=softmax
       - head=forest
@@ -124,9 +126,6 @@ stages:
       - train.weight_decay=5e-3
       - network.dropout=[0,0,0]
       - forest.initial_leaves=uniform forest.lr_multiplier=40
-      - ideas=similar_blocks
-      - ideas=scattered_leaves
-      - ideas=rate_by_level
       - forest.online_decay=0.98
       - forest.leaf_schedule=epoch
       - forest.depth=6
@@ -138,7 +137,6 @@ stages:
       - forest.split_inputs=128 forest.lr_multiplier=40 forest.inputs_per=node
       - forest.lr_multiplier=20 forest.init_scale=0.1 train.weight_decay=5e-3 network.dropout=[0,0,0]
       - forest.lr_multiplier=40 forest.init_scale=0.1 train.weight_decay=2e-2 network.dropout=[0,0,0]
-      - ideas=scattered_leaves,rate_by_level train.weight_decay=5e-3 network.dropout=[0,0,0]
 
   softmax:
     shared:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
 from benchmarks.study.results import Result, scores, trial_id
-from benchmarks.study.stages import is_frozen
 from dndfnet.errors import UserError
 from dndfnet.evaluation import results as passes
 from dndfnet.runtime.metrics_log import read_metrics
@@ -33,15 +32,12 @@ def run_trial(overrides: list[str], workshop: Workshop) -> Result:
     run = RunDir(workshop.runs / trial_id(overrides))
     upkeep = [f"data.root={workshop.data}", f"run_dir={run.path}", "evaluate=true"]
     upkeep += [f"precision={workshop.precision}", "wandb.mode=disabled"]
-    frozen = is_frozen(overrides)
-    program = ["-m", "benchmarks.study.frozen"] if frozen else [str(REPOSITORY / "train.py")]
-    error = _call([*program, *overrides, *upkeep], run.path.with_suffix(".log"), workshop.threads)
+    command = [str(REPOSITORY / "train.py"), *overrides, *upkeep]
+    error = _call(command, run.path.with_suffix(".log"), workshop.threads)
     diverged = error is not None and error.startswith("Training diverged")
     dead = error is not None and error.startswith("The run is not learning")
     if error is not None and not (diverged or dead):
         raise UserError(f"The trial in {run.path} did not finish: {error.strip()[-500:]}")
-    if frozen:
-        return dict(json.loads(run.path.with_suffix(".json").read_text()))
 
     rows = list(read_metrics(run.metrics_file))
     start = run.read_provenance()["starts"][-1]

@@ -1,9 +1,9 @@
 # Images on disk, in any layout that docs/data.md lists.
-root: null # the data set's folder, or a pack made by `dndfnet-data pack`
+root: null # the data set's folder, a pack made by `dndfnet-data pack`, or an .npz of vectors
 val_root: null # the validation images, if they are not under root
-builtin: null # digits: the images to use while root is null
+builtin: null # digits, used while root is null; or letter or mnist, which say how root is read
 
-image_size: 100 # side of the square that the network sees, 32 to 1024
+image_size: 100 # side of the square that the network sees, 28 to 1024
 train_crop: resize # resize (whole picture, squashed), center, or random (random resized crop)
 eval_crop: resize # resize or center
 crop_fraction: 0.875 # center and ten crops: the share of the shorter side that is kept
@@ -20,5 +20,5 @@ holdout_per_class: 0 # set N training images a class aside for tuning, the same 
 loader: torch # or dali
 workers: 4 # decoding processes for each rank (threads with DALI); 0 decodes in the rank itself
 max_unreadable: 100 # unreadable training images to skip before the run stops
-cache_dir: null # where indexes are kept; null is the user's cache folder
+cache_dir: null # where indexes, vectors and stored features are kept; null is the user's cache folder
 stage_dir: null # a node-local folder to copy a pack to and read it from

@@ -28,6 +28,7 @@ train:
   batch_size: 50 # published [S]
   micro_batch_size: 50 # assumed [A]; changes memory and speed, not the result
   lr: 0.01 # published [G]
+  optimizer: sgd # published [S]
   momentum: 0.9 # published [S]
   weight_decay: 2.0e-4 # published [G]
   warmup_epochs: 0 # published [S]: the schedule has none

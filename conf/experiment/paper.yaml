@@ -29,6 +29,7 @@ forest:
   trees_per_step: one # published [P]; that it is one of each forest is assumed [A]
   leaf_schedule: batch # published [P]
   leaf_iterations: 20 # published [P]
+  fit_from: last # assumed [A]; Algorithm 1 starts each fit from uniform leaves
   initial_leaves: uniform # assumed [A], as in Algorithm 1
   floor: 1.0e-5 # assumed [A]
   init_scale: 0.3 # assumed [A]
@@ -40,6 +41,7 @@ train:
   epochs: 1000 # published [S]
   batch_size: 100000 # published [S]
   micro_batch_size: 50 # assumed [A]; changes memory and speed, not the result
+  optimizer: sgd # published [P]
   momentum: 0.9 # assumed [A]; published for the baseline only [S]
   weight_decay: 2.0e-4 # assumed [A], as in GoogLeNet
   lr: 0.05 # assumed [A]

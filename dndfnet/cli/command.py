@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from tqdm import tqdm
@@ -24,6 +25,20 @@ class _Console(logging.Handler):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+@contextmanager
+def messages_on_console() -> Iterator[None]:
+    log = logging.getLogger("dndfnet")
+    level, handlers, propagate = log.level, log.handlers, log.propagate
+    is_first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    log.setLevel(level or (logging.INFO if is_first_rank else logging.ERROR))
+    log.handlers, log.propagate = [_Console()], False
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        log.handlers, log.propagate = handlers, propagate
+
+
 def tune_torch() -> None:
     """Settings that torch reads from the environment once, so they must come before its import."""
     # Huge pages: a tree's arrays are tens of MB each, and faulting them in 4 KB at a time is slow.
@@ -39,12 +54,9 @@ def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) 
         print(usage)
         sys.exit(0)
     tune_torch()
-    log = logging.getLogger("dndfnet")
-    is_first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
-    log.setLevel(logging.INFO if is_first_rank else logging.ERROR)
-    log.handlers, log.propagate = [_Console()], False
     try:
-        sys.exit(work(arguments))
+        with messages_on_console():
+            sys.exit(work(arguments))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

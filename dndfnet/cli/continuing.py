@@ -11,6 +11,7 @@ from dndfnet.runtime.run_dir import RunDir
 _FORMER_VALUES: dict[str, dict[str, Any]] = {
     "paper": {
         "network.standardize_features": False,
+        "forest.fit_from": "uniform",
         "forest.init_scale": 1.0,
         "forest.lr_multiplier": 10.0,
     },

@@ -12,9 +12,11 @@ wandb.mode, and data.val_root, val_per_class, loader, workers, cache_dir and sta
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from dndfnet.cli.command import run_command
 from dndfnet.cli.overrides import eval_config
+from dndfnet.config.evaluation import EvalConfig
 
 _TIMEOUT_MINUTES = 120
 
@@ -24,11 +26,14 @@ def main() -> None:
 
 
 def _work(arguments: Sequence[str]) -> None:
-    settings = eval_config(arguments)
+    evaluate(eval_config(arguments))
 
+
+def evaluate(settings: EvalConfig) -> Path:
+    """Gives the path of report.json."""
     # Imported late, so that a bad setting is refused without waiting for torch.
-    from dndfnet.cli.evaluating import evaluate
+    from dndfnet.cli import evaluating
     from dndfnet.runtime.ranks import join_ranks
 
     with join_ranks(settings.device, _TIMEOUT_MINUTES) as ranks:
-        evaluate(settings, ranks)
+        return evaluating.evaluate(settings, ranks) / "report.json"

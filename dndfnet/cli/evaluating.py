@@ -25,10 +25,10 @@ from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 log = logging.getLogger(__name__)
 
 
-def evaluate(settings: EvalConfig, ranks: Ranks) -> None:
+def evaluate(settings: EvalConfig, ranks: Ranks) -> Path:
+    """Gives the report's folder."""
     if not settings.timm and len(settings.run) == 1 and (runs := _runs_in(Path(settings.run[0]))):
-        _evaluate_sweep(Path(settings.run[0]), runs, settings, ranks)
-        return
+        return _evaluate_sweep(Path(settings.run[0]), runs, settings, ranks)
     if settings.timm:
         sides = [[_timm_candidate(settings.timm, settings)]]
     else:
@@ -36,8 +36,9 @@ def evaluate(settings: EvalConfig, ranks: Ranks) -> None:
     if settings.baseline:
         sides.append([_candidate(path, None, settings, ranks) for path in settings.baseline])
     run, *others = score_entries(sides, settings, ranks)
+    folder = Path(settings.out) if settings.out else _folder_of(run)
     if not ranks.is_first:
-        return
+        return folder
 
     baseline = others[0] if others else None
     if baseline and not (_folder_of(baseline) / "report.json").exists():
@@ -45,7 +46,6 @@ def evaluate(settings: EvalConfig, ranks: Ranks) -> None:
             write_report(_folder_of(baseline), baseline, None)
         except OSError as error:
             log.warning(f"The baseline gets no report of its own: {error.strerror}.")
-    folder = Path(settings.out) if settings.out else _folder_of(run)
     try:
         _print(folder, *write_report(folder, run, baseline))
     except OSError as error:
@@ -54,6 +54,7 @@ def evaluate(settings: EvalConfig, ranks: Ranks) -> None:
     if folder == directory.eval and directory.config_file.exists():
         with mirrored_to_wandb(directory, run.first.config.wandb.mode):
             pass
+    return folder
 
 
 def _runs_in(folder: Path) -> list[Path]:
@@ -63,7 +64,7 @@ def _runs_in(folder: Path) -> list[Path]:
     return sorted(config.parent for config in folder.glob("*/config.yaml"))
 
 
-def _evaluate_sweep(folder: Path, runs: list[Path], settings: EvalConfig, ranks: Ranks) -> None:
+def _evaluate_sweep(folder: Path, runs: list[Path], settings: EvalConfig, ranks: Ranks) -> Path:
     if settings.baseline:
         raise UserError(f"{folder} is a sweep. To compare, give one of its runs as run=DIR.")
     entries, left_out = [], []
@@ -76,9 +77,10 @@ def _evaluate_sweep(folder: Path, runs: list[Path], settings: EvalConfig, ranks:
             left_out.append(path.name)
     if not entries:
         raise UserError(f"No run in {folder} could be scored; see above.")
+    out = Path(settings.out) if settings.out else folder / "eval"
     if ranks.is_first:
-        out = Path(settings.out) if settings.out else folder / "eval"
         _print(out, *write_sweep_report(out, folder.name, entries, left_out))
+    return out
 
 
 def _candidate(path: str | Path, step: int | None, settings: EvalConfig, ranks: Ranks) -> Candidate:

@@ -4,15 +4,18 @@ import difflib
 import hashlib
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
@@ -22,6 +25,7 @@ from dndfnet.config import evaluation
 from dndfnet.config.base import Settings
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, flatten, is_operational
+from dndfnet.config.training import USUAL_RATES
 from dndfnet.errors import UserError
 from dndfnet.runtime.run_dir import RunDir
 
@@ -108,7 +112,7 @@ def composed(
     config_name: str, overrides: Sequence[Override], path_keys: Collection[str]
 ) -> dict[str, Any]:
     """Plain values from a config in conf/, with paths made absolute."""
-    with initialize_config_dir(str(_CONF), version_base="1.3"):
+    with _our_hydra():
         try:
             known = _known_keys(config_name)
             for override in overrides:
@@ -122,6 +126,18 @@ def composed(
             raise UserError(" ".join(str(error.__cause__ or error).splitlines()[:2])) from error
 
 
+@contextmanager
+def _our_hydra() -> Iterator[None]:
+    """Hydra's state is global, and a program that calls dndfnet may have its own."""
+    theirs = get_gh_backup()
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(_CONF), version_base="1.3"):
+            yield
+    finally:
+        restore_gh_from_backup(theirs)
+
+
 def checked(kind: type[S], values: dict[str, Any]) -> S:
     try:
         return kind.model_validate(values)
@@ -133,9 +149,13 @@ def checked(kind: type[S], values: dict[str, Any]) -> S:
 def _with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
     given = {override.key_or_group: override.value() for override in overrides}
     keys = set(given)
-    for group in set(_GROUPS) & keys - {"experiment"}:
-        preset = OmegaConf.to_container(OmegaConf.load(_CONF / group / f"{given[group]}.yaml"))
-        keys |= set(flatten(cast(dict, preset))) | set(flatten(values[group], f"{group}."))
+    for group in {"cluster", "data"} & keys:
+        spelt = OmegaConf.to_container(OmegaConf.load(_CONF / group / f"{given[group]}.yaml"))
+        keys |= set(flatten(cast(dict, spelt))) | set(flatten(values[group], f"{group}."))
+    if "train.optimizer" in given and "train.lr" not in given:
+        preset = composed("config", [o for o in overrides if o.key_or_group == "experiment"], ())
+        if (chosen := values["train"]["optimizer"]) != preset["train"]["optimizer"]:
+            values["train"]["lr"] = USUAL_RATES.get(str(chosen), values["train"]["lr"])
     names_only_a_run = "run_dir" in given and "experiment" not in given
     experiment = None if names_only_a_run else values["experiment"]
     for key, value in inherited(RunDir(values["run_dir"]), experiment, keys).items():
@@ -178,7 +198,8 @@ def _require_known(override: Override, known: Collection[str], groups: Collectio
     elif key not in known and not any(key.startswith(f"{name}.") for name in known):
         similar = [name for name in known if key in name.split(".")][:3]
         similar = similar or difflib.get_close_matches(key, known, 2)
-        hint = f"Did you mean {' or '.join(similar)}?" if similar else "--cfg lists them."
+        flag = "dndfnet-train --cfg" if groups else "dndfnet-eval --help"
+        hint = f"Did you mean {' or '.join(similar)}?" if similar else f"{flag} lists them."
         raise UserError(f"There is no setting named {key}. {hint}")
 
 

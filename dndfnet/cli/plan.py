@@ -48,18 +48,20 @@ def _plan(config: Config, options: _Options) -> int:
     from dndfnet.training.planner import GIB, make_plan, memory_limit
     from dndfnet.training.trial import timed_trial
 
-    images, held_out, classes = _data_size(config)
+    config, (images, held_out, classes) = _with_data(config)
     # A login node can plan for GPUs that it does not have.
     elsewhere = config.device.startswith("cuda") and not torch.cuda.is_available()
     here = Ranks(choose_device("cpu" if elsewhere and not options.trial else config.device))
     plan = make_plan(config, images, classes, options.ranks, elsewhere or here.device.type != "cpu")
 
+    every = config.checkpoint.keep_every_epochs
+    milestones = config.train.epochs // every if every else 0
     _line("Steps", f"{plan.order.last_step:,}, at {plan.order.steps_per_epoch:,} an epoch")
     _line("Parameters", f"{plan.parameters:,}, and {plan.leaf_probabilities:,} leaf probabilities")
     _line(
         "Checkpoint",
         f"{plan.checkpoint_bytes / GIB:,.2f} GiB, and room is needed for "
-        f"{config.checkpoint.keep + 1}",
+        f"{config.checkpoint.keep + 1 + milestones}",
     )
     _line("Traffic", f"{plan.traffic_bytes / 1e9:,.2f} GB from each rank in a step")
     _line("Memory", f"{plan.memory_bytes / GIB:,.2f} GiB a rank, with ranks={options.ranks}")
@@ -91,7 +93,8 @@ def _plan(config: Config, options: _Options) -> int:
     return 0
 
 
-def _data_size(config: Config) -> tuple[int, int, int]:
+def _with_data(config: Config) -> tuple[Config, tuple[int, int, int]]:
+    """The settings for this data, and its training samples, held-out samples and classes."""
     from dndfnet.data.sets import held_out_split, open_images
 
     if config.data.root is None and config.data.builtin is None:
@@ -100,8 +103,10 @@ def _data_size(config: Config) -> tuple[int, int, int]:
         images = open_images(config.data, "train")
         held_out = open_images(config.data, held_out_split(config.data), images.classes)
         size, note = (len(images), len(held_out), len(images.classes)), ""
-    _line("Data", "{:,} training and {:,} held-out images of {:,} classes".format(*size) + note)
-    return size
+        config = config.for_vectors(images.width)
+    text = f"{size[0]:,} training and {size[1]:,} held-out {config.unit} of {size[2]:,} classes"
+    _line("Data", text + note)
+    return config, size
 
 
 def _imagenet_size(data: DataConfig) -> tuple[int, int, int]:

@@ -45,6 +45,8 @@ def _work(arguments: Sequence[str]) -> int:
     device = choose_device(options.device)
     model = exported.load(paths[0], device)
     config = exported.config_of(model)
+    if config.backbone.inputs:
+        raise UserError(f"{paths[0]} takes vectors, not images. Use dndfnet.load in Python.")
     data = config.data.model_copy(update={"loader": "torch", "workers": 0})
     requests = in_requests(np.arange(len(images)), config.train.micro_batch_size)
     status = 0

@@ -4,8 +4,11 @@
   dndfnet-train experiment=paper data.root=DIR    dNDF.NET as published
   dndfnet-train experiment=tiny data.root=DIR forest.trees=5 forest.depth=12
   dndfnet-train experiment=tiny data.root=DIR head=softmax        its matched control
+  dndfnet-train experiment=probe data.root=DIR    a head on a pretrained backbone, or on FILE.npz
+  dndfnet-train run_dir=RUN train.epochs=20       go on with a run, under its own settings
 
-Arguments are Hydra overrides. Experiments: demo, tiny, modern, paper, baseline.
+Arguments are Hydra overrides. Experiments: demo, tiny, modern, paper, baseline, probe,
+letter and mnist.
 
   --cfg        print every setting with its value, and stop
   --multirun   train each combination of values such as forest.depth=6,8, one after another
@@ -48,7 +51,7 @@ def _train(arguments: Sequence[str]) -> int:
         settings = [config.model_dump(mode="json") for config in configs]
         yaml.safe_dump_all(settings, sys.stdout, sort_keys=False, allow_unicode=True)
         return 0
-    return _train_each(configs, stop) if configs else 0
+    return train_each(configs, stop) if configs else 0
 
 
 def _chosen_runs(flags: Sequence[str], overrides: Sequence[str]) -> list[Config]:
@@ -62,7 +65,8 @@ def _chosen_runs(flags: Sequence[str], overrides: Sequence[str]) -> list[Config]
     return (sweep_configs(overrides) if is_sweep else [run_config(overrides)])[part]
 
 
-def _train_each(configs: Sequence[Config], stop: Event) -> int:
+def train_each(configs: Sequence[Config], stop: Event) -> int:
+    """Gives the exit status."""
     # Imported late, so that a bad setting is refused without waiting for torch.
     from dndfnet.runtime.ranks import join_ranks
     from dndfnet.training.launch import train

@@ -16,9 +16,9 @@ class DataConfig(Settings):
 
     root: str | None = Field(min_length=1)
     val_root: str | None = Field(min_length=1)
-    builtin: Literal["digits"] | None
+    builtin: Literal["digits", "letter", "mnist"] | None
 
-    image_size: int = Field(ge=32, le=1024)
+    image_size: int = Field(ge=28, le=1024)
     train_crop: Literal["resize", "center", "random"]
     eval_crop: Literal["resize", "center"]
     crop_fraction: float = Field(ge=0.25, le=1)

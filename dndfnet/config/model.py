@@ -18,12 +18,16 @@ class BackboneConfig(Settings):
     init_from: str | None
     taps: Literal[1, 3]
     compile: bool
+    store_features: bool = True
+    inputs: PositiveInt | None = None  # not typed: the width of the data, if it is vectors
 
     @model_validator(mode="after")
-    def _googlenet_has_no_weights(self) -> Self:
-        if self.name == "googlenet" and self.pretrained:
+    def _ours_have_no_weights(self) -> Self:
+        if self.name == "lenet" and self.taps != 1:
+            raise ValueError("lenet has one output, so give backbone.taps=1")
+        if self.name in ("googlenet", "lenet") and self.pretrained:
             raise ValueError(
-                "there are no pretrained weights for googlenet; "
+                f"there are no pretrained weights for {self.name}; "
                 "name a timm model in backbone.name, or a run in backbone.init_from"
             )
         return self
@@ -56,6 +60,7 @@ class ForestConfig(Settings):
     initial_leaves: Literal["class_blocks", "uniform"]
     leaf_schedule: Literal["epoch", "batch", "online"]
     leaf_iterations: PositiveInt
+    fit_from: Literal["uniform", "last"] = "uniform"
     online_refresh: PositiveInt
     online_decay: Annotated[float, Field(ge=0, le=1)]
     floor: Annotated[float, Field(ge=0, le=0.5)]

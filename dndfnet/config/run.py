@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from dndfnet.config import data
 from dndfnet.config.base import Settings
 from dndfnet.config.data import DataConfig
 from dndfnet.config.model import BackboneConfig, ForestConfig, NetworkConfig, SoftmaxConfig
 from dndfnet.config.training import CheckpointConfig, ClusterConfig, TrainConfig, WandbConfig
+from dndfnet.errors import UserError
 
 
 def _known_device(name: str) -> str:
@@ -21,8 +22,14 @@ def _known_device(name: str) -> str:
 
 Device = Annotated[str, AfterValidator(_known_device)]
 Precision = Literal["float32", "bfloat16"]
+HeadName = Literal["forest", "softmax"]  # each has a group of settings under its name
 
-PATH_KEYS = {"run_dir", "backbone.init_from", *(f"data.{key}" for key in data.PATH_KEYS)}
+PATH_KEYS = {
+    "run_dir",
+    "init_from",
+    "backbone.init_from",
+    *(f"data.{key}" for key in data.PATH_KEYS),
+}
 
 # Where and how a run is carried out, as opposed to what it computes.
 _OPERATIONAL = {
@@ -31,6 +38,7 @@ _OPERATIONAL = {
     "deterministic",
     "evaluate",
     "backbone.compile",
+    "backbone.store_features",
     "checkpoint",
     "cluster",
     "wandb",
@@ -49,11 +57,12 @@ ADJUSTABLE = {"precision", "train.epochs", "train.micro_batch_size"}
 class Config(Settings):
     experiment: str
     run_dir: str
+    init_from: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     device: Device
     precision: Precision
     deterministic: bool
-    head: Literal["forest", "softmax"]
+    head: HeadName
     evaluate: bool
     data: DataConfig
     backbone: BackboneConfig
@@ -65,13 +74,36 @@ class Config(Settings):
     cluster: ClusterConfig
     wandb: WandbConfig
 
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        if self.init_from and self.backbone.init_from:
+            raise ValueError("give init_from or backbone.init_from, not both")
+        return self
+
+    @property
+    def unit(self) -> str:
+        """What messages call the samples."""
+        return "vectors" if self.backbone.inputs else "images"
+
+    def for_vectors(self, width: int | None) -> Self:
+        """With vectors as its data, any experiment has no backbone and only its last head."""
+        if width is None:
+            return self
+        if not self.network.loss_weights[-1]:
+            raise UserError("Vectors train only the last head. Give it a network.loss_weights.")
+        none = {"name": "none", "inputs": width, "taps": 1, "batch_norm": False, "compile": False}
+        untrained = {"pretrained": False, "frozen": False, "init_from": None}
+        return self.model_copy(
+            update={"backbone": self.backbone.model_copy(update=none | untrained)}
+        )
+
     def substance(self) -> dict[str, Any]:
         """The settings that shape the result, by dotted key."""
-        unused_head = "softmax." if self.head == "forest" else "forest."
+        unused_heads = tuple(f"{name}." for name in get_args(HeadName) if name != self.head)
         return {
             key: value
             for key, value in flatten(self.model_dump(mode="json")).items()
-            if not is_operational(key) and not key.startswith(unused_head)
+            if not is_operational(key) and not key.startswith(unused_heads)
         }
 
 

@@ -7,12 +7,16 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from dndfnet.config.base import Settings
 from dndfnet.config.model import BelowOne
 
+# train.lr, where a command changes the preset's optimiser and gives no rate.
+USUAL_RATES = {"sgd": 0.05, "adamw": 1e-3, "lamb": 3e-3, "lars": 0.05}
+
 
 class TrainConfig(Settings):
     epochs: PositiveInt
     max_steps: PositiveInt | None
     batch_size: PositiveInt
     micro_batch_size: PositiveInt
+    optimizer: Literal["sgd", "adamw", "lamb", "lars"] = "sgd"
     lr: PositiveFloat
     momentum: BelowOne
     weight_decay: NonNegativeFloat
@@ -30,6 +34,7 @@ class CheckpointConfig(Settings):
     every_minutes: PositiveFloat
     every_steps: PositiveInt | None
     keep: Annotated[int, Field(ge=2)]
+    keep_every_epochs: PositiveInt | None = None
     background: bool
 
 

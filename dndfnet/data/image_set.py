@@ -1,4 +1,4 @@
-"""The images that a run trains on or is scored on."""
+"""The samples that a run trains on or is scored on: images, or vectors in their place."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -23,16 +23,29 @@ class Pixels:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one image."""
-        return self._opened().shape[1:]
+        return _opened(self.array).shape[1:]
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        return self._opened()[rows]
+        return _opened(self.array)[rows]
 
-    def _opened(self) -> np.ndarray:
-        if isinstance(self.array, np.ndarray):
-            return self.array
-        # Mapped anew each time, or every page ever read would count as this process's memory.
-        return np.asarray(np.load(self.array, mmap_mode="r", allow_pickle=False))
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """Rows of float32, which a head takes without a backbone."""
+
+    array: np.ndarray | Path
+    positions: np.ndarray  # in `array`, of each row of an index
+    unreadable: dict[int, str] = field(default_factory=dict)  # by position
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return _opened(self.array)[self.positions[rows]]
+
+
+def _opened(array: np.ndarray | Path) -> np.ndarray:
+    if isinstance(array, np.ndarray):
+        return array
+    # Mapped anew each time, or every page ever read would count as this process's memory.
+    return np.asarray(np.load(array, mmap_mode="r", allow_pickle=False))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +57,20 @@ class ImageSet:
     index: Index
     rows: np.ndarray
     pixels: Pixels | None = None
+    vectors: Vectors | None = None  # if given, they are loaded in place of the images
 
     @classmethod
-    def whole(cls, index: Index, pixels: Pixels | None = None) -> "ImageSet":
+    def whole(
+        cls, index: Index, pixels: Pixels | None = None, vectors: Vectors | None = None
+    ) -> "ImageSet":
         labels = index.labels.astype(np.int64)
-        return cls(index.classes, labels, index, np.arange(len(index), dtype=np.int32), pixels)
+        rows = np.arange(len(index), dtype=np.int32)
+        return cls(index.classes, labels, index, rows, pixels, vectors)
+
+    @property
+    def width(self) -> int | None:
+        """Of a vector; None for images."""
+        return _opened(self.vectors.array).shape[1] if self.vectors else None
 
     def __len__(self) -> int:
         return len(self.rows)

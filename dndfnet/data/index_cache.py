@@ -51,10 +51,13 @@ def cached_index(place: Place, cache_dir: str | None) -> Index:
         return index
 
 
+def cache_folder(cache_dir: str | None) -> Path:
+    return Path(cache_dir).expanduser() if cache_dir else user_cache_path("dndfnet")
+
+
 def cache_path(place: Place, cache_dir: str | None) -> Path:
-    folder = Path(cache_dir).expanduser() if cache_dir else user_cache_path("dndfnet")
     key = hashlib.sha256(os.fsencode("\0".join((str(place.folder), *place.archives))))
-    return folder / f"index-v{FORMAT_VERSION}-{key.hexdigest()[:24]}.npz"
+    return cache_folder(cache_dir) / f"index-v{FORMAT_VERSION}-{key.hexdigest()[:24]}.npz"
 
 
 def _scan(place: Place) -> tuple[Index, Scan]:

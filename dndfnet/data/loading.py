@@ -1,16 +1,17 @@
-"""Batches of uint8 tensors, for the samples and in the order that the caller asks for."""
+"""Batches of tensors, for the samples and in the order that the caller asks for."""
 
 import importlib.util
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from dndfnet.config.data import DataConfig
 from dndfnet.data.batches import Batcher, Decoder, Rendered, Request, Unreadable, default_decoder
 from dndfnet.data.crops import View
-from dndfnet.data.image_set import ImageSet
+from dndfnet.data.image_set import ImageSet, Vectors
 from dndfnet.data.views import ViewName, require_view, view_of
 from dndfnet.errors import UserError
 
@@ -20,7 +21,7 @@ _CPU = torch.device("cpu")
 
 
 class Batch(NamedTuple):
-    images: torch.Tensor  # uint8, [n, H, W, 3], or [n, 10, H, W, 3] for ten crops
+    images: torch.Tensor  # uint8, [n, H, W, 3], or [n, 10, H, W, 3] for ten crops; or vectors
     labels: torch.Tensor
     indices: torch.Tensor
     unreadable: list[Unreadable]  # asked for, but absent from the tensors
@@ -52,20 +53,36 @@ def load(
     `requests` is read a few ahead of the batches. Crops and flips depend only on the seed, the
     request's epoch and the image's index. DALI decodes on `device` if that is a GPU.
     """
-    check_loader(config)
-    require_view(images, config, view)
-    crops = view_of(config, view)
 
     def as_tensors(rendered: Rendered) -> Batch:
         arrays = rendered.pixels, images.labels[rendered.indices], rendered.indices
         pixels, labels, indices = map(torch.from_numpy, arrays)
         return Batch(pixels, labels, indices, rendered.unreadable)
 
+    if vectors := images.vectors:
+        yield (as_tensors(_taken(images, vectors, request)) for request in requests)
+        return
+    check_loader(config)
+    require_view(images, config, view)
+    crops = view_of(config, view)
     with (
         _decoder(images, config, crops, device) as decoder,
         Batcher(images, crops, crops.shape, seed).batches(requests, decoder) as batches,
     ):
         yield map(as_tensors, batches)
+
+
+def _taken(images: ImageSet, vectors: Vectors, request: Request) -> Rendered:
+    indices = np.array(request.indices, dtype=np.int64)
+    positions = vectors.positions[images.rows[indices]]
+    failed = np.isin(positions, list(vectors.unreadable))
+    unreadable = [
+        Unreadable(index, images.name(index), vectors.unreadable[position])
+        for index, position in zip(
+            indices[failed].tolist(), positions[failed].tolist(), strict=True
+        )
+    ]
+    return Rendered(vectors.take(images.rows[indices[~failed]]), indices[~failed], unreadable)
 
 
 def _decoder(

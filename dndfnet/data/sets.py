@@ -1,8 +1,9 @@
 """Opening the images that the settings name."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,23 +11,26 @@ import numpy as np
 
 from dndfnet.config.data import DataConfig
 from dndfnet.data import subsets
+from dndfnet.data.arrays.digits import digits
+from dndfnet.data.arrays.letter import letter
+from dndfnet.data.arrays.mnist import mnist
+from dndfnet.data.arrays.npz import is_npz, vectors
 from dndfnet.data.class_names import imagenet_classes
-from dndfnet.data.digits import digits
 from dndfnet.data.image_set import ImageSet
 from dndfnet.data.index import Entry, build_index
-from dndfnet.data.index_cache import cached_index
+from dndfnet.data.index_cache import cache_folder, cached_index
 from dndfnet.data.layouts.places import Part, Place, find_places
 from dndfnet.data.layouts.scan import Scan, a_few
 from dndfnet.data.packs import Pack, PackedPart, is_pack
 from dndfnet.data.views import require_view
 from dndfnet.errors import UserError
 
-__all__ = ["ImageSet", "held_out_split", "image_files", "open_images"]
+__all__ = ["ImageSet", "held_out_split", "image_files", "open_images", "require_width"]
 
 log = logging.getLogger(__name__)
 
 Split = Literal["train", "val", "holdout"]
-Source = Place | PackedPart | Literal["train", "val"]  # a bare name is a split of the digits
+Source = Place | PackedPart | Callable[[], ImageSet]
 
 
 def held_out_split(config: DataConfig) -> Literal["val", "holdout"]:
@@ -48,8 +52,24 @@ def open_images(config: DataConfig, split: Split, classes: Sequence[str] | None 
     return images
 
 
+def require_width(samples: ImageSet, width: int | None) -> None:
+    """Refuse samples that a network for vectors of this width, or else for images, cannot take."""
+    if samples.width != width:
+        found, wanted = (
+            f"vectors of {n:,} values" if n else "images" for n in (samples.width, width)
+        )
+        raise UserError(
+            f"The held-out samples of {samples.index.folder} are {found}, and the run trains on "
+            f"{wanted}. Give samples of the same kind and width."
+        )
+
+
 def open_everything(config: DataConfig) -> dict[Part, ImageSet]:
     """All that the settings select, with the hold-out still among the training images."""
+    if config.builtin == "letter" or is_npz(config.root or ""):
+        raise UserError(
+            "dndfnet-data works on images, and these are vectors. Training checks them."
+        )
     sources = {} if config.val_root and not config.root else _sources_in_root(config)
     found: dict[Part, ImageSet] = {}
     if "train" in sources or (
@@ -174,7 +194,7 @@ def _training_images(config: DataConfig) -> ImageSet | None:
 
 def _validation_source(config: DataConfig) -> Source:
     if config.val_root:
-        sources = _sources_in(config.val_root, "data.val_root")
+        sources = _sources_in(config.val_root, "data.val_root", config)
         if source := sources.get("val") or sources.get("unsplit"):
             return source
         raise UserError(f"data.val_root={config.val_root} holds only training images.")
@@ -196,26 +216,40 @@ def _no_validation_split(config: DataConfig) -> UserError:
 
 
 def _sources_in_root(config: DataConfig) -> dict[Part, Source]:
-    if config.root is not None:
-        return _sources_in(config.root, "data.root")
+    root = config.root
+    if config.builtin == "letter" and not is_npz(root or ""):
+        return _both_splits(partial(letter, root))
+    if config.builtin == "mnist" and not is_npz(root or ""):
+        return _both_splits(partial(mnist, root, cache=cache_folder(config.cache_dir)))
+    if root is not None:
+        return _sources_in(root, "data.root", config)
     if config.builtin is None:
         raise UserError("No images were named. Give data.root=DIR; docs/data.md lists the layouts.")
-    return {"train": "train", "val": "val"}
+    return _both_splits(digits)
 
 
-def _sources_in(root: str, key: str) -> dict[Part, Source]:
+def _both_splits(read: Callable[[str], ImageSet]) -> dict[Part, Source]:
+    return {"train": partial(read, "train"), "val": partial(read, "val")}
+
+
+def _sources_in(root: str, key: str, config: DataConfig) -> dict[Part, Source]:
     try:
         path = Path(root).expanduser().absolute()
         if not path.exists():
-            raise UserError(f"{key}={root} does not exist. Give the folder that holds the images.")
+            wanted = (
+                "an .npz file of vectors" if is_npz(root) else "the folder that holds the images"
+            )
+            raise UserError(f"{key}={root} does not exist. Give {wanted}.")
+        if is_npz(root):
+            return _both_splits(partial(vectors, path, cache=cache_folder(config.cache_dir)))
         return {**Pack.read(path).parts()} if is_pack(path) else {**find_places(path)}
     except OSError as error:
         raise UserError(f"Cannot read {key}={root}: {error.strerror}.") from error
 
 
 def _open(source: Source, config: DataConfig) -> ImageSet:
-    if isinstance(source, str):
-        return digits(source)
+    if callable(source):
+        return source()
     if isinstance(source, PackedPart):
         images = source.open(config.stage_dir)
     else:

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from dndfnet.config.evaluation import EvalConfig
-from dndfnet.data.sets import ImageSet, held_out_split, open_images
+from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_width
 from dndfnet.errors import UserError
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.ensemble import Ensemble
@@ -92,6 +92,9 @@ def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
         if stored is None:
             raise
         return _Task(candidate, split, path, error, stored, stored.about.fingerprint)
+    require_width(images, config.backbone.inputs)
+    if images.vectors and settings.crops > 1:
+        raise UserError("Vectors have no crops. Leave crops=10 out.")
     if stored and stored.about.fingerprint != images.fingerprint:
         stored = None
     return _Task(candidate, split, path, images, stored, images.fingerprint)
@@ -157,7 +160,7 @@ def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble |
     candidate, images, config = task.candidate, task.images, task.candidate.config
     if isinstance(images, UserError):
         raise images
-    log.info(f"Scoring {candidate.name} on {len(images):,} images.")
+    log.info(f"Scoring {candidate.name} on {len(images):,} {config.unit}.")
     prepare(ranks.device, config.precision)
     network = candidate.build(ranks.device)
     tap = ensemble.add if ensemble else iter

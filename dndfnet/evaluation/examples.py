@@ -24,6 +24,8 @@ def examples(
     network: Classifier, config: Config, images: ImageSet, device: torch.device
 ) -> list[dict[str, Any]]:
     """Evenly spaced through the set, so that they are not picked to flatter."""
+    if images.vectors:
+        return []
     chosen = np.unique((2 * np.arange(_EXAMPLES) + 1) * len(images) // (2 * _EXAMPLES))
     with load(images, [Request(0, chosen)], config.data, view="eval", device=device) as batches:
         batch = next(batches)

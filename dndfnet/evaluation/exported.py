@@ -49,18 +49,19 @@ class Model(nn.Module):
         return torch.from_numpy(pixels).permute(2, 0, 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        """RGB images of [n, 3, height, width], as uint8 or as floats from 0 to 1."""
-        if images.ndim != 4 or images.shape[1] != 3:
+        """RGB images of [n, 3, height, width], as uint8 or as floats from 0 to 1.
+
+        A model that was trained on vectors takes those instead, as [n, width].
+        """
+        if width := self._config.backbone.inputs:
+            if images.shape[1:] != (width,):
+                raise ValueError(f"vectors must be [n, {width}], not {list(images.shape)}")
+            samples = images.to(self.network.backbone.mean.dtype)
+        elif images.ndim != 4 or images.shape[1] != 3:
             raise ValueError(f"images must be [n, 3, height, width], not {list(images.shape)}")
-        levels = images * 255 if images.is_floating_point() else images
-        network = self.network
-        features = network.features(levels.permute(0, 2, 3, 1))
-        votes = [
-            vote * torch.stack(list(head.members(own))).mean(0)
-            for head, own, vote in zip(network.heads, features, network.votes, strict=True)
-            if vote
-        ]
-        return torch.stack(votes).sum(0).clamp_min(NEGLIGIBLE).log()
+        else:
+            samples = (images * 255 if images.is_floating_point() else images).permute(0, 2, 3, 1)
+        return self.network(samples).prediction.clamp_min(NEGLIGIBLE).log()
 
 
 def export(saved: SavedRun, path: Path) -> None:

@@ -11,7 +11,7 @@ from dndfnet.config.run import Config
 from dndfnet.data.loading import Request, Unreadable, load
 from dndfnet.data.sets import ImageSet
 from dndfnet.forest.tree import Watcher
-from dndfnet.models.classifier import Classifier
+from dndfnet.models.classifier import Classifier, Votes
 from dndfnet.runtime.device import autocast
 from dndfnet.runtime.progress import progress
 from dndfnet.runtime.ranks import Ranks
@@ -26,13 +26,6 @@ class Block:
     heads: np.ndarray  # [images, heads, classes]
     by_forest_size: np.ndarray  # [images, sizes, classes]: the prediction from the first trees
     unreadable: list[Unreadable]
-
-
-def forest_sizes(config: Config) -> list[int]:
-    """The numbers of trees a forest at which the error is reported: at most ten."""
-    trees = config.forest.trees if config.head == "forest" else 0
-    sizes = range(1, trees + 1) if trees <= 10 else np.geomspace(1, trees, 10).round()
-    return sorted(set(map(int, sizes)))
 
 
 def predict(
@@ -60,35 +53,23 @@ def predict(
         progress("block", 0, len(starts)) as scoring,
     ):
         for done, batch in enumerate(batches, 1):
-            views = batch.images.flatten(0, -4).to(ranks.device)
+            views = batch.images.flatten(0, 1) if crops > 1 else batch.images
+            votes = block_votes(
+                network, config, views.to(ranks.device), len(images.classes), watcher
+            )
             heads, by_size = (
-                each.unflatten(0, (-1, crops)).mean(1).cpu().numpy()
-                for each in block_probabilities(
-                    network, config, views, len(images.classes), watcher
-                )
+                each.unflatten(0, (-1, crops)).mean(1).cpu().numpy() for each in votes[1:]
             )
             yield Block(batch.indices.numpy(), heads, by_size, batch.unreadable)
             scoring.reach(done, "scoring")
 
 
 @torch.no_grad()
-def block_probabilities(
+def block_votes(
     network: Classifier, config: Config, views: Tensor, classes: int, watcher: Watcher | None = None
-) -> tuple[Tensor, Tensor]:
-    """`Block.heads` and `Block.by_forest_size` of some images."""
-    sizes = forest_sizes(config)
-    heads = torch.zeros(len(views), len(network.heads), classes, device=views.device)
-    by_size = torch.zeros(len(views), len(sizes), classes, device=views.device)
-    if not len(views):
-        return heads, by_size
+) -> Votes:
+    if not len(views):  # all were unreadable
+        shapes = (classes,), (len(network.heads), classes), (len(network.sizes), classes)
+        return Votes(*(torch.zeros(0, *shape) for shape in shapes))
     with autocast(views.device, config.precision):
-        parts = [network.features(part) for part in views.split(config.train.micro_batch_size)]
-        for number, (head, vote) in enumerate(zip(network.heads, network.votes, strict=True)):
-            features = torch.cat([part[number] for part in parts])
-            total = heads[:, number]
-            for count, member in enumerate(head.members(features, watcher), 1):
-                total += member
-                if count in sizes:
-                    by_size[:, sizes.index(count)] += total * (vote / count)
-            total /= count
-    return heads, by_size
+        return network(views, watcher, config.train.micro_batch_size)

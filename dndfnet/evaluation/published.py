@@ -1,5 +1,6 @@
 """What the paper reports, and how a run departs from it. None of these figures is ours."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dndfnet.config.run import Config
@@ -13,7 +14,7 @@ class Published(NamedTuple):
     model: str
     models: int
     crops: int
-    top5_error: float
+    error: float
 
 
 BASELINE = Published("GoogLeNet★", 1, 1, 10.02)
@@ -37,6 +38,7 @@ _BOTH: dict[str, Any] = {
     "network.star_links": True,
     "network.side_layers": True,
     "network.normalize_features": False,
+    "train.optimizer": "sgd",
 }
 _SETTINGS: dict[str, dict[str, Any]] = {
     "forest": _BOTH
@@ -73,10 +75,99 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
+@dataclass(frozen=True)
+class Benchmark:
+    """One of the paper's experiments."""
+
+    name: str
+    place: str  # in the paper
+    scored_on: str
+    k: int  # its figures are top-k errors
+    rows: tuple[Published, ...]
+    headline: tuple[Published, ...]  # the forest, and what it was compared with
+    settings: dict[str, dict[str, Any]]  # for each head
+    training_samples: int
+    samples: int
+    classes: int
+    class_sizes: tuple[int, ...] | None = None  # tells the test set from others of its shape
+
+
+IMAGENET = Benchmark(
+    name="ImageNet",
+    place="table 2",
+    scored_on="ImageNet's 50,000 validation images",
+    k=5,
+    rows=TABLE_2,
+    headline=(FOREST, BASELINE),
+    settings=_SETTINGS,
+    training_samples=TRAINING_IMAGES,
+    samples=VALIDATION_IMAGES,
+    classes=CLASSES,
+)
+
+_TABLE_1 = (Published("sNDF", 1, 1, 2.92), Published("Alternating Decision Forest", 1, 1, 3.52))
+_LETTER_FOREST = {
+    "forest.trees": 70,
+    "forest.depth": 10,
+    "forest.split_inputs": 8,
+    "forest.trees_per_step": "one",
+    "forest.leaf_schedule": "epoch",
+    "train.batch_size": 500,
+    "train.optimizer": "rprop",
+}
+LETTER = Benchmark(
+    name="Letter",
+    place="table 1",
+    scored_on="Letter's 4,000 test samples",
+    k=1,
+    rows=_TABLE_1,
+    headline=_TABLE_1,
+    settings={"forest": _LETTER_FOREST, "softmax": {"head": "forest"}},
+    training_samples=16_000,
+    samples=4_000,
+    classes=26,
+)
+
+_SECTION_5 = (
+    Published("LeNet-5 with a forest", 1, 1, 0.7),
+    Published("LeNet-5 with a softmax", 1, 1, 0.9),
+)
+_LENET = {"backbone.name": "lenet", "backbone.frozen": False}
+_MNIST_FOREST = {
+    "forest.trees": 10,
+    "forest.depth": 5,
+    "forest.split_inputs": 500,
+    "forest.trees_per_step": "one",
+    "forest.leaf_schedule": "epoch",
+}
+MNIST = Benchmark(
+    name="MNIST",
+    place="section 5.2.1",
+    scored_on="MNIST's 10,000 test images",
+    k=1,
+    rows=_SECTION_5,
+    headline=_SECTION_5,
+    settings={"forest": _LENET | _MNIST_FOREST, "softmax": _LENET},
+    training_samples=60_000,
+    samples=10_000,
+    classes=10,
+    class_sizes=(980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009),
+)
+
+BENCHMARKS = {benchmark.name: benchmark for benchmark in (IMAGENET, LETTER, MNIST)}
+
+
+def benchmark_of(config: Config) -> Benchmark:
+    """The experiment that a run is held against, which its data decides."""
+    by_builtin: dict[str | None, Benchmark] = {"letter": LETTER, "mnist": MNIST}
+    return by_builtin.get(config.data.builtin, IMAGENET)
+
+
 def departures(config: Config, training_images: int) -> dict[str, dict[str, Any]]:
-    """A forest is held against dNDF.NET's settings, and a softmax against GoogLeNet★'s."""
-    ours = config.substance() | {"training images": training_images}
-    stated = _SETTINGS[config.head] | {"training images": TRAINING_IMAGES}
+    """Each head is held against the published model with the same head."""
+    benchmark, count = benchmark_of(config), f"training {config.unit}"
+    ours = config.substance() | {count: training_images}
+    stated = benchmark.settings[config.head] | {count: benchmark.training_samples}
     return {
         key: {"ours": ours[key], "published": value}
         for key, value in stated.items()

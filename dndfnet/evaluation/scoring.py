@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from dndfnet.config.run import Config
 from dndfnet.data.sets import ImageSet
-from dndfnet.evaluation.predictions import Block, forest_sizes, predict
+from dndfnet.evaluation.predictions import Block, predict
 from dndfnet.evaluation.tally import Tally, tally
 from dndfnet.evaluation.tree_use import TreeUse
 from dndfnet.models.classifier import Classifier
@@ -29,7 +29,7 @@ def score(
         images.labels,
         classes=len(images.classes),
         heads=len(network.heads),
-        sizes=forest_sizes(config),
+        sizes=network.sizes,
         predict=config.network.predict,
         ranks=ranks,
     )

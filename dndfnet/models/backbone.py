@@ -22,3 +22,11 @@ class Backbone(nn.Module):
     def standardize(self, images: Tensor) -> Tensor:
         """From uint8 [n, height, width, 3] to float [n, 3, height, width], stored channels-last."""
         return (images.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
+
+
+class NoBackbone(Backbone):
+    """For data that is vectors already. It is never called."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__([0.0], [1.0])
+        self.channels = [width]

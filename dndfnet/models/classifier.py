@@ -1,12 +1,23 @@
 """What scoring asks of a network."""
 
 from abc import ABC, abstractmethod
-from typing import cast
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
-from dndfnet.forest.tree import Tree
+from dndfnet.forest.tree import Tree, Watcher
 from dndfnet.models.heads import Head
+
+
+class Votes(NamedTuple):
+    """Class probabilities."""
+
+    prediction: Tensor  # [samples, classes]
+    heads: Tensor  # [samples, heads, classes]
+    by_size: Tensor  # [samples, sizes, classes]: the prediction from each head's first voters
 
 
 class Classifier(nn.Module, ABC):
@@ -16,6 +27,31 @@ class Classifier(nn.Module, ABC):
     @abstractmethod
     def features(self, images: Tensor) -> list[Tensor]:
         """The input of each head, from images of [n, height, width, 3] grey levels."""
+
+    def forward(
+        self, samples: Tensor, watcher: Watcher | None = None, at_a_time: int | None = None
+    ) -> Votes:
+        """The backbone takes `at_a_time` samples, and the heads take all of them at once."""
+        parts = [self.features(part) for part in samples.split(at_a_time or len(samples) or 1)]
+        heads, partial = [], []
+        for head, of_parts in zip(self.heads, zip(*parts, strict=True), strict=True):
+            totals = accumulate(head.members(torch.cat(of_parts), watcher))
+            kept = []
+            for count, total in enumerate(totals, 1):
+                mean = total / count
+                if count in head.sizes:
+                    kept.append(mean)
+            heads.append(mean)
+            partial.append(torch.stack(kept, 1) if kept else mean[:, None][:, :0])
+        return Votes(self._vote(heads), torch.stack(heads, 1), self._vote(partial))
+
+    def _vote(self, of_heads: list[Tensor]) -> Tensor:
+        weighted = (vote * each for vote, each in zip(self.votes, of_heads, strict=True) if vote)
+        return cast(Tensor, sum(weighted))
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self.heads[0].sizes
 
     @property
     def heads(self) -> list[Head]:

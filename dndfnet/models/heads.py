@@ -1,10 +1,11 @@
 """Forest and softmax heads behind one interface, so that the control is matched by construction."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,8 @@ from dndfnet.models.googlenet import caffe_xavier
 
 class Head(nn.Module, ABC):
     lr_multiplier: float
+    description: str  # for the log
+    sizes: Sequence[int] = ()  # numbers of voters with which the error is also reported
 
     @abstractmethod
     def members(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
@@ -51,6 +54,7 @@ class SoftmaxHead(Head):
     def __init__(self, width: int, classes: int, config: SoftmaxConfig) -> None:
         super().__init__()
         self.lr_multiplier = config.lr_multiplier
+        self.description = "softmax"
         self.label_smoothing = config.label_smoothing
         self.linear = nn.Linear(width, classes)
         caffe_xavier(self.linear, bias=0.0)
@@ -66,10 +70,18 @@ class SoftmaxHead(Head):
         return {"softmax": self.linear.weight}
 
 
+def forest_sizes(trees: int) -> list[int]:
+    """At most ten, from one tree to all."""
+    sizes = range(1, trees + 1) if trees <= 10 else np.geomspace(1, trees, 10).round()
+    return sorted(set(map(int, sizes)))
+
+
 class ForestHead(Head):
     def __init__(self, width: int, classes: int, config: ForestConfig) -> None:
         super().__init__()
         self.lr_multiplier = config.lr_multiplier
+        self.description = f"{config.trees} trees of depth {config.depth}"
+        self.sizes = forest_sizes(config.trees)
         self.draws_one_tree = config.trees_per_step == "one"
         self.forest = Forest(
             width,
@@ -115,3 +127,7 @@ class ForestHead(Head):
             # Dense matrices for all trees at once would not fit, so those are made when needed.
             if self.draws_one_tree or tree.splits.mask is None:
                 step.enter_context(tree.splits.held())
+
+
+# Each is built from its width, the number of classes, and the group of settings of its name.
+HEADS: dict[str, Callable[[int, int, Any], Head]] = {"forest": ForestHead, "softmax": SoftmaxHead}

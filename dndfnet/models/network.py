@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dndfnet.config.run import Config
-from dndfnet.models.backbone import Backbone
+from dndfnet.models.backbone import Backbone, NoBackbone
 from dndfnet.models.classifier import Classifier
 from dndfnet.models.googlenet import GoogLeNet
-from dndfnet.models.heads import ForestHead, Head, SoftmaxHead
+from dndfnet.models.heads import HEADS
+from dndfnet.models.lenet import LeNet
 from dndfnet.models.necks import Neck
 from dndfnet.models.standardizer import Standardizer
 
@@ -53,7 +54,10 @@ class Network(Classifier):
         )
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with torch.device(head_device):
-            self.classifiers = nn.ModuleList(_head(config, width, classes) for width in self.widths)
+            self.classifiers = nn.ModuleList(
+                HEADS[config.head](width, classes, getattr(config, config.head))
+                for width in self.widths
+            )
 
     @property
     def standardizers(self) -> list[Standardizer]:
@@ -82,8 +86,12 @@ class Network(Classifier):
     def raw_features(self, images: Tensor) -> list[Tensor]:
         # One image has no batch statistics, so it is normalised by the running ones.
         with _switched_off("training", self.training_norms() if len(images) == 1 else []):
-            tapped = self.backbone(self.backbone.standardize(images))
+            tapped = self._tapped(images)
             return [neck(tapped[self._taps_of(head)]) for head, neck in enumerate(self.necks)]
+
+    def pooled(self, images: Tensor) -> Tensor:
+        """All taps' maps, averaged. Without side layers, this can stand in for the images."""
+        return torch.cat([maps.mean((2, 3)) for maps in self._tapped(images)], dim=1)
 
     @torch.no_grad()
     def features_for_leaves(self, images: Tensor) -> list[Tensor]:
@@ -95,6 +103,11 @@ class Network(Classifier):
         super().train(mode)
         self.backbone.train(mode and not self.frozen)
         return self
+
+    def _tapped(self, samples: Tensor) -> list[Tensor]:
+        if samples.ndim == 2:  # vectors, which are maps of one pixel
+            return list(samples[:, :, None, None].split(self.backbone.channels, dim=1))
+        return self.backbone(self.backbone.standardize(samples))
 
     def _taps_of(self, head: int) -> slice:
         return slice(0 if self.star_links else head, head + 1)
@@ -113,14 +126,12 @@ def _switched_off(flag: str, norms: list[_BatchNorm]) -> Iterator[None]:
 
 def _backbone(config: Config, pretrained: bool) -> Backbone:
     settings = config.backbone
+    if settings.inputs:
+        return NoBackbone(settings.inputs)
+    if settings.name == "lenet":
+        return LeNet()
     if settings.name == "googlenet":
         return GoogLeNet(settings.batch_norm, settings.taps)
     from dndfnet.models.timm_backbone import TimmBackbone  # timm takes seconds to import
 
     return TimmBackbone(settings.name, pretrained, settings.taps, config.data.image_size)
-
-
-def _head(config: Config, width: int, classes: int) -> Head:
-    if config.head == "forest":
-        return ForestHead(width, classes, config.forest)
-    return SoftmaxHead(width, classes, config.softmax)

@@ -25,7 +25,8 @@ class Standardizer(nn.Module):
         super().__init__()
         self.learnt = learnt
         self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("variance", torch.ones(width))
+        # Data may come at any scale, whose square can lie outside float32's range.
+        self.register_buffer("variance", torch.ones(width, dtype=None if learnt else torch.float64))
 
     def forward(self, features: Tensor) -> Tensor:
         if self.learnt:
@@ -33,7 +34,7 @@ class Standardizer(nn.Module):
             variance = (self.variance + self.variance.mean()) / 2 + _EPSILON
         else:
             variance = self.variance.masked_fill(self.variance == 0, 1)
-        return (features - self.mean) * variance.rsqrt()
+        return (features - self.mean) * variance.rsqrt().to(self.mean.dtype)
 
     @contextmanager
     def differentiable(self) -> Iterator[list[Tensor]]:

@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.reports.summary import Report
+from dndfnet.reports.verdict import deciding_k
 from dndfnet.runtime.metrics_log import read_metrics
 
 History = list[dict[str, Any]]
@@ -62,13 +63,14 @@ def picture(name: str, caption: str, figure: Figure) -> Picture:
 
 def report_figures(report: Report, run: Candidate, baseline: Candidate | None) -> list[Picture]:
     ours, theirs = _history(run), _history(baseline)
+    k = deciding_k(report)
     of_forests = [row for row in ours if "split_histogram" in row]
     drawings: list[tuple[str, str, Any, Any]] = [
         (
             "error_by_epoch",
-            "Top-5 error as training went, as in the paper's figure 5.",
+            f"Top-{k} error as training went, as in the paper's figure 5.",
             _errors,
-            ours and (ours, theirs),
+            ours and (ours, theirs, k),
         ),
         (
             "split_outputs",
@@ -120,13 +122,14 @@ def _head_curves(axes: Axes, rows: History, prefix: str, **style: Any) -> None:
             _curve(axes, rows, key, key.partition("/")[2], **style)
 
 
-def _errors(axes: Axes, histories: tuple[History, History]) -> None:
-    ours, theirs = histories
-    _head_curves(axes, ours, "held_out_top5_error", linewidth=1)
-    _curve(axes, ours, "held_out_top5_error/mean", "mean", color="black")
-    _curve(axes, ours, "train_top5_error", "training images", color="grey", linestyle=":")
-    _curve(axes, theirs, "held_out_top5_error", "baseline", color=COLOURS[5], linestyle="--")
-    axes.set(xlabel="Epoch", ylabel="Top-5 error (%)", ylim=(0, None))
+def _errors(axes: Axes, data: tuple[History, History, int]) -> None:
+    ours, theirs, k = data
+    error = f"held_out_top{k}_error"
+    _head_curves(axes, ours, error, linewidth=1)
+    _curve(axes, ours, f"{error}/mean", "mean", color="black")
+    _curve(axes, ours, f"train_top{k}_error", "training samples", color="grey", linestyle=":")
+    _curve(axes, theirs, error, "baseline", color=COLOURS[5], linestyle="--")
+    axes.set(xlabel="Epoch", ylabel=f"Top-{k} error (%)", ylim=(0, None))
 
 
 def _split_outputs(axes: Axes, rows: History) -> None:

@@ -22,10 +22,11 @@ Report = dict[str, Any]
 
 
 def summarize(run: Entry, baseline: Entry | None) -> Report:
-    result = run.result
+    result, benchmark = run.result, published.benchmark_of(run.first.config)
     report = {
         "format_version": FORMAT_VERSION,
         "images": len(result.labels),
+        "unit": run.first.config.unit,
         "classes": len(result.about.classes),
         "split": result.about.split,
         "crops": result.about.crops,
@@ -34,8 +35,12 @@ def summarize(run: Entry, baseline: Entry | None) -> Report:
         "baseline": baseline and _side(baseline),
         "comparison": baseline and _comparison(run, baseline),
         "per_class": _per_class(run, baseline),
-        "not_comparable_because": obstacles(result),
-        "published": [row._asdict() for row in published.TABLE_2],
+        "not_comparable_because": obstacles(result, benchmark),
+        "benchmark": benchmark.name,
+        "published": [
+            {"model": model, "models": models, "crops": crops, f"top{benchmark.k}_error": error}
+            for model, models, crops, error in benchmark.rows
+        ],
     }
     report["comparable"] = not report["not_comparable_because"]
     return {"verdict": verdict(report), **report}
@@ -81,6 +86,8 @@ def _member(candidate: Candidate, result: Result) -> dict[str, Any]:
         pretraining.append(f"timm's weights for {backbone.name}, which may have seen these classes")
     if backbone.init_from:
         pretraining.append(f"the backbone of {backbone.init_from}")
+    if candidate.config.init_from:
+        pretraining.append(f"the weights and leaves of {candidate.config.init_from}")
     member = {
         "name": candidate.name,
         "directory": str(candidate.directory.path),
@@ -165,21 +172,25 @@ def _per_class(run: Entry, baseline: Entry | None) -> list[dict[str, Any]]:
     ]
 
 
-def obstacles(result: Result) -> list[str]:
+def obstacles(result: Result, benchmark: published.Benchmark = published.IMAGENET) -> list[str]:
     """Why these errors cannot be set beside the published ones."""
     images, classes = len(result.labels), result.about.classes
+    sizes = tuple(np.bincount(result.labels, minlength=len(classes)).tolist())
     reasons = []
-    if (images, len(classes)) != (published.VALIDATION_IMAGES, published.CLASSES):
+    if (images, len(classes)) != (benchmark.samples, benchmark.classes):
         reasons.append(
-            f"it was scored on {images:,} images of {len(classes):,} classes, "
-            "not on ImageNet's 50,000 of 1,000"
+            f"it was scored on {images:,} samples of {len(classes):,} classes, "
+            f"not on {benchmark.name}'s {benchmark.samples:,} of {benchmark.classes:,}"
         )
+    elif benchmark is not published.IMAGENET:
+        if sizes != (benchmark.class_sizes or sizes):
+            reasons.append(f"its classes are not of the sizes of {benchmark.name}'s")
     elif set(classes) != set(imagenet_classes()):
         reasons.append("its classes are not named by ImageNet's WordNet ids")
-    elif np.ptp(np.bincount(result.labels, minlength=len(classes))):
+    elif np.ptp(sizes):
         reasons.append("it was not scored on 50 images of each class")
     if result.about.split != "val":
-        reasons.append("its images were held out from the training set")
+        reasons.append("its samples were held out from the training set")
     if unreadable := len(result.tally.unreadable):
         reasons.append(f"{unreadable:,} of its images could not be read and count as errors")
     return reasons

@@ -64,11 +64,11 @@ def write_sweep_report(
 
 def _run(entry: Entry, report: Report, others: Sequence[str]) -> dict[str, Any]:
     config, training = entry.first.config, report["runs"][0]["training"]
-    settings, is_forest = config.substance(), config.head == "forest"
+    settings = config.substance()
     return {
         **{k: report[k] for k in ("name", "images", "top1_error", "top5_error", "top5_interval")},
-        "depth": config.forest.depth if is_forest else None,
-        "trees": config.forest.trees if is_forest else None,
+        "depth": settings.get("forest.depth"),
+        "trees": settings.get("forest.trees"),
         "settings": ", ".join(f"{key}={settings[key]}" for key in others if key in settings),
         **{key: training[key] for key in ("step", "total_steps", "hours")},
         "checkpoint_megabytes": Path(training["checkpoint"]).stat().st_size / 1e6,

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dndfnet.evaluation.published import BENCHMARKS
 from dndfnet.reports.summary import Report
 from dndfnet.reports.table import Cell, Estimate, Table
+from dndfnet.reports.verdict import deciding_k
 
 _EXTREME_CLASSES = 5
 
@@ -43,22 +45,24 @@ def _error(scores: dict[str, Any], k: int) -> Estimate:
 
 
 def _beside_the_paper(report: Report) -> Table:
+    benchmark = BENCHMARKS[report["benchmark"]]
+    k = benchmark.k
     ours = "ours" if report["comparable"] else "ours, not comparable"
     rows: list[list[Cell]] = [
-        [side["name"], _error(side, 5), len(side["runs"]), report["crops"], ours]
+        [side["name"], _error(side, k), len(side["runs"]), report["crops"], ours]
         for side in sides(report)
     ]
     rows += [
-        [row["model"], row["top5_error"], row["models"], row["crops"], "published"]
+        [row["model"], row[f"top{k}_error"], row["models"], row["crops"], "published"]
         for row in report["published"]
     ]
     return Table(
         "results",
-        "Our results beside the paper's table 2",
-        ["Model", "Top-5 error", "Models", "Crops", "Source"],
+        f"Our results beside the paper's {benchmark.place}",
+        ["Model", f"Top-{k} error", "Models", "Crops", "Source"],
         rows,
         "Errors are per cent, with 95% intervals. The published rows are from Kontschieder et al., "
-        "ICCV 2015, on ImageNet's 50,000 validation images.",
+        f"ICCV 2015, on {benchmark.scored_on}.",
     )
 
 
@@ -184,18 +188,19 @@ def _classes(report: Report) -> Table:
     def gap(row: dict[str, Any], k: int) -> float:
         return row[f"top{k}_error"] - row.get(f"baseline_top{k}_error", 0)
 
-    ranked = sorted(report["per_class"], key=lambda row: (gap(row, 5), gap(row, 1)))
+    k = deciding_k(report)
+    ranked = sorted(report["per_class"], key=lambda row: (gap(row, k), gap(row, 1)))
     if len(ranked) > 2 * _EXTREME_CLASSES:
         ranked = ranked[:_EXTREME_CLASSES] + ranked[-_EXTREME_CLASSES:]
-    title, columns = "The easiest and hardest classes", ["Class", "Images", "Top-5 error"]
+    title, columns = "The easiest and hardest classes", ["Class", "Images", f"Top-{k} error"]
     if report["baseline"]:
         title, columns = "The classes that gain and lose most", [*columns, "Baseline", "Difference"]
     rows = [
         [
             row["name"] if row["name"] == row["class"] else f"{row['name']} ({row['class']})",
             row["images"],
-            row["top5_error"],
-            *([row["baseline_top5_error"], gap(row, 5)] if report["baseline"] else []),
+            row[f"top{k}_error"],
+            *([row[f"baseline_top{k}_error"], gap(row, k)] if report["baseline"] else []),
         ]
         for row in ranked
     ]
@@ -230,8 +235,8 @@ def _departures(report: Report) -> Table:
         "Departures from the published settings",
         ["Run", "Setting", "Ours", "Published"],
         rows,
-        "A forest is held against dNDF.NET and a softmax against GoogLeNet★. Settings that were "
-        "never published, such as the forests' learning rate, cannot appear here.",
+        f"Each run is held against the paper's {report['benchmark']} model with the same head. "
+        "Settings that were never published, such as the forests' learning rate, cannot appear.",
     )
 
 

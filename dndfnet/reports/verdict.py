@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dndfnet.evaluation.published import BASELINE, FOREST
+from dndfnet.evaluation.published import BENCHMARKS
 
 
 def verdict(report: dict[str, Any]) -> str:
@@ -40,15 +40,15 @@ def _subject(side: dict[str, Any], by_name: bool = False) -> str:
 
 
 def deciding_k(report: dict[str, Any]) -> int:
-    """Top-5, unless there are so few classes that no model can miss it."""
-    return 5 if report["classes"] > 5 else 1
+    """As in the paper, unless there are so few classes that no model can miss the top five."""
+    return BENCHMARKS[report["benchmark"]].k if report["classes"] > 5 else 1
 
 
 def _alone(report: dict[str, Any]) -> str:
     k = deciding_k(report)
     error, (low, high) = report[f"top{k}_error"], report[f"top{k}_interval"]
     return (
-        f"On {report['images']:,} images {_subject(report)} has {error:.2f}% "
+        f"On {report['images']:,} {report['unit']} {_subject(report)} has {error:.2f}% "
         f"top-{k} error (95% interval {low:.2f} to {high:.2f})"
     )
 
@@ -66,7 +66,8 @@ def _against_baseline(report: dict[str, Any]) -> str:
     low, high = test["interval"]
     p = p_value(test["mcnemar_p"])
     clause = (
-        f"On {report['images']:,} images {outcome}, at {report[error]:.2f}% top-{k} error "
+        f"On {report['images']:,} {report['unit']} {outcome}, "
+        f"at {report[error]:.2f}% top-{k} error "
         f"against {baseline[error]:.2f}% ({test['difference']:+.2f} points, 95% interval "
         f"{low:+.2f} to {high:+.2f}, McNemar p {p if p.startswith('<') else f'= {p}'})"
     )
@@ -82,10 +83,8 @@ def _direction(test: dict[str, Any]) -> int:
 
 
 def against_paper(report: dict[str, Any]) -> str:
-    paper = (
-        f"the published {FOREST.top5_error}% ({FOREST.model}) "
-        f"and {BASELINE.top5_error}% ({BASELINE.model})"
-    )
+    headline = BENCHMARKS[report["benchmark"]].headline
+    paper = "the published " + " and ".join(f"{row.error}% ({row.model})" for row in headline)
     if reasons := report["not_comparable_because"]:
         return f"this is not comparable with {paper}, because {' and '.join(reasons)}"
     runs = report["runs"]

@@ -85,7 +85,11 @@ class Checkpoint:
 def list_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
     paths = (path for path in folder.glob("*") if re.fullmatch(r"step-\d+\.npz", path.name))
-    return sorted(paths, key=lambda path: int(path.stem.removeprefix("step-")))
+    return sorted(paths, key=_step_of)
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -112,9 +116,16 @@ def newest_sound_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def save_checkpoint(
-    folder: Path, header: Mapping[str, Any], tensors: Mapping[str, Tensor], keep: int
+    folder: Path,
+    header: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    keep: int,
+    spare_every: int | None = None,
 ) -> Path:
-    """Older checkpoints are removed only after the new one is whole."""
+    """Older checkpoints are removed only after the new one is whole.
+
+    Those whose step is a multiple of `spare_every` are never removed.
+    """
     path = checkpoint_path(folder, header["step"])
     try:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -134,5 +145,6 @@ def save_checkpoint(
             "Make room and run the same command again."
         ) from error
     for old in list_checkpoints(folder)[:-keep]:
-        old.unlink()
+        if not spare_every or _step_of(old) % spare_every:
+            old.unlink()
     return path

@@ -3,10 +3,14 @@
 import os
 import signal
 import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 
-def listen_for_stop() -> threading.Event:
+def listen_for_stop(
+    numbers: Iterable[int] = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT),
+) -> threading.Event:
     requested = threading.Event()
 
     def note(number: int, _: FrameType | None) -> None:
@@ -15,6 +19,19 @@ def listen_for_stop() -> threading.Event:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             os.write(2, b"\nStopping after this step. Ctrl-C again stops without saving.\n")
 
-    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+    for number in numbers:
         signal.signal(number, note)
     return requested
+
+
+@contextmanager
+def interrupt_as_stop() -> Iterator[threading.Event]:
+    """For a call from someone else's program, whose other signals are its own."""
+    if threading.current_thread() is not threading.main_thread():  # only that one hears signals
+        yield threading.Event()
+        return
+    theirs = signal.getsignal(signal.SIGINT)
+    try:
+        yield listen_for_stop([signal.SIGINT])
+    finally:
+        signal.signal(signal.SIGINT, theirs)

@@ -40,5 +40,5 @@ def doubts(config: Config, network: Network, order: SampleOrder, classes: int) -
     if config.precision == "bfloat16" and not has_bfloat16(next(network.parameters()).device):
         yield "This CPU has no bfloat16, and imitating it is very slow. Give precision=float32."
     backbone = config.backbone
-    if backbone.frozen and not (backbone.pretrained or backbone.init_from):
+    if backbone.frozen and not (backbone.pretrained or backbone.init_from or config.init_from):
         yield "The frozen backbone has random weights. See backbone.pretrained and init_from."

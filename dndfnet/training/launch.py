@@ -6,7 +6,7 @@ from threading import Event
 
 from dndfnet.config.run import Config
 from dndfnet.data.loading import check_loader
-from dndfnet.data.sets import ImageSet, held_out_split, open_images
+from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_width
 from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.device import describe, prepare
 from dndfnet.runtime.metrics_log import MetricsLog
@@ -16,6 +16,7 @@ from dndfnet.runtime.run_dir import RunDir
 from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from dndfnet.training import state as states
 from dndfnet.training.doubts import doubts
+from dndfnet.training.feature_store import can_store, with_stored_features
 from dndfnet.training.loop import Loop
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.planner import require_room
@@ -31,6 +32,8 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
     check_loader(config.data)
     images = open_images(config.data, "train")
     held_out = open_images(config.data, held_out_split(config.data), images.classes)
+    require_width(held_out, images.width)
+    config = config.for_vectors(images.width)
     order = SampleOrder(len(images), config.train, config.seed, ranks.rank, ranks.size)
     run, classes = RunDir(config.run_dir), len(images.classes)
 
@@ -45,13 +48,14 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             log.info(f"{run.path} is already finished, at step {checkpoint.step}.")
             return True
         ranks.on_first(lambda: require_room(config, len(images), classes, ranks))
-        _announce(config, ranks, images, held_out, order, checkpoint)
         state = (
             states.restore(checkpoint, config, classes, ranks)
             if checkpoint
-            else states.begin(config, classes, ranks)
+            else states.begin(config, images.classes, ranks)
         )
-        for doubt in doubts(config, state.trainer.network, order, classes):
+        network = state.trainer.network
+        _announce(config, ranks, images, held_out, order, state)
+        for doubt in doubts(config, network, order, classes):
             log.warning(doubt)
 
         metrics = None
@@ -61,7 +65,16 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             run.record_start(config, start)
             metrics = stack.enter_context(closing(MetricsLog(run.metrics_file, state.step)))
             stack.enter_context(mirrored_to_wandb(run, config.wandb.mode))
-        saver = stack.enter_context(closing(Saver(run.checkpoints, config, ranks)))
+        if can_store(config, network):
+            stored = [
+                with_stored_features(each, network, config, ranks, stop)
+                for each in (images, held_out)
+            ]
+            if stored[0] is None or stored[1] is None:
+                log.info("Stopped while storing features. The same command completes them.")
+                return False
+            images, held_out = stored[0], stored[1]
+        saver = stack.enter_context(closing(Saver(run.checkpoints, config, ranks, order)))
         loop = Loop(config, ranks, run, images, held_out, order, state, saver, metrics)
         finished = loop.train(stop)
         if finished:
@@ -77,20 +90,22 @@ def _announce(
     images: ImageSet,
     held_out: ImageSet,
     order: SampleOrder,
-    checkpoint: Checkpoint | None,
+    state: states.State,
 ) -> None:
-    forest, classes = config.forest, len(images.classes)
-    head = f"{forest.trees} trees of depth {forest.depth}" if config.head == "forest" else "softmax"
+    backbone, unit = config.backbone, config.unit
+    head = state.trainer.network.heads[0].description
+    body = "no backbone" if backbone.inputs else backbone.name
     watched = "held-out training" if config.data.holdout_per_class else "validation"
+    size = f"{backbone.inputs:,} values" if backbone.inputs else f"{config.data.image_size} pixels"
     log.info(f"Run:      {config.run_dir}")
     log.info(
-        f"Data:     {len(images):,} training and {len(held_out):,} {watched} images "
-        f"of {classes} classes, at {config.data.image_size} pixels"
+        f"Data:     {len(images):,} training and {len(held_out):,} {watched} {unit} "
+        f"of {len(images.classes)} classes, at {size}"
     )
-    log.info(f"Network:  {config.backbone.name}, with {config.backbone.taps} × {head}")
+    log.info(f"Network:  {body}, with {backbone.taps} × {head}")
     log.info(
-        f"Training: {order.last_step:,} steps of up to {config.train.batch_size:,} images, "
+        f"Training: {order.last_step:,} steps of up to {config.train.batch_size:,} {unit}, "
         f"on {ranks.size} × {describe(ranks.device)}"
     )
-    if checkpoint:
-        log.info(f"Continuing from step {checkpoint.step}.")
+    if state.step:
+        log.info(f"Continuing from step {state.step}.")

@@ -44,8 +44,9 @@ class LeafSchedule:
 
     @torch.no_grad()
     def fit(self, first: FirstPass, trees_of_each_head: list[list[Tree]]) -> None:
-        """Eq. 12 from uniform leaves, on the features of all ranks, without dropout."""
+        """Eq. 12, on the features of all ranks, without dropout."""
         settings, group = self.config.forest, self.ranks.group
+        reset = settings.fit_from == "uniform"
         cache_bytes = int(settings.routing_cache_gib * 2**30)
         for number, trees in enumerate(trees_of_each_head):
             features = self.network.standardize(number, first.features[number])
@@ -54,7 +55,7 @@ class LeafSchedule:
             del features  # the shard is a copy
             for tree in trees:
                 with self.clock("heads"), autocast(self.ranks.device, self.config.precision):
-                    fit_tree(tree, shard, settings.leaf_iterations, True, cache_bytes)
+                    fit_tree(tree, shard, settings.leaf_iterations, reset, cache_bytes)
 
 
 class EveryEpoch(LeafSchedule):

@@ -56,7 +56,8 @@ class Loop:
         saved_at, network = time.monotonic(), state.trainer.network
         labels = self.images.labels, self.held_out.labels
         watchdog = Watchdog(self.config, state.symptoms, *labels, order.steps_per_epoch)
-        if state.step == 0 and network.standardizers and not network.standardizes_by_batch:
+        is_new = state.step == 0 and not self.config.init_from
+        if is_new and network.standardizers and not network.standardizes_by_batch:
             self._measure(np.arange(len(self.images)))
         with (
             self._load(order.requests(state.step)) as stream,
@@ -80,7 +81,8 @@ class Loop:
                 stopping, overdue = self.ranks.any(
                     stop.is_set(), overdue or self.saver.has_failed()
                 )
-                scheduled = upkeep.every_steps and state.step % upkeep.every_steps == 0
+                periods = upkeep.every_steps, self.saver.milestone_steps
+                scheduled = any(period and state.step % period == 0 for period in periods)
                 fault = self._fault(watchdog.examine(result, row), finished)
                 ending = finished or stopping or bool(fault)
                 if ending or overdue or scheduled:
@@ -129,6 +131,7 @@ class Loop:
                 + (f"The last good checkpoint is {saved[-1]}." if saved else "Nothing was saved.")
                 + "\nIn a new run_dir, try a lower train.lr, more train.warmup_epochs, "
                 "or train.clip_norm."
+                + (" init_from=CHECKPOINT starts it from those weights." if saved else "")
             ) from error
 
         spent = trainer.clock.take_seconds()

@@ -1,12 +1,55 @@
-"""SGD with momentum, and its rate at each step."""
+"""The optimisers, their state, and the rate at each step."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dndfnet.config.training import TrainConfig
 from dndfnet.models.network import Network
+
+Groups = list[dict[str, Any]]
+
+
+def _sgd(groups: Groups, momentum: float) -> torch.optim.Optimizer:
+    # Fused: one pass over the splits, where the default makes four.
+    return torch.optim.SGD(groups, momentum=momentum, fused=True)
+
+
+def _adamw(groups: Groups, momentum: float) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, betas=(momentum, 0.999), fused=True)
+
+
+def _lamb(groups: Groups, momentum: float) -> torch.optim.Optimizer:
+    from timm.optim import Lamb
+
+    # timm corrects the bias by one count for all parameters, which is wrong for a tree that was
+    # idle. Scaling every update to its weights makes the correction needless.
+    return Lamb(
+        groups,
+        betas=(momentum, 0.999),
+        bias_correction=False,
+        always_adapt=True,
+        max_grad_norm=None,
+    )
+
+
+def _lars(groups: Groups, momentum: float) -> torch.optim.Optimizer:
+    from timm.optim import Lars
+
+    # With this coefficient LARS takes SGD's rates, which it applies to biases that are still zero.
+    return Lars(groups, momentum=momentum, trust_coeff=0.02, always_adapt=True)
+
+
+# Each must start from a state of zeros, and skip a parameter that has no gradient.
+_OPTIMIZERS: dict[str, Callable[[Groups, float], torch.optim.Optimizer]] = {
+    "sgd": _sgd,
+    "adamw": _adamw,
+    "lamb": _lamb,
+    "lars": _lars,
+}
 
 
 def learning_rate(config: TrainConfig, step: int, steps_per_epoch: int) -> float:
@@ -21,30 +64,42 @@ def learning_rate(config: TrainConfig, step: int, steps_per_epoch: int) -> float
     return config.lr
 
 
+def state_layout(config: TrainConfig) -> dict[str, bool]:
+    """What the optimiser keeps for a parameter, and whether each is as large as the parameter."""
+    probe = nn.Parameter(torch.ones(2))
+    probe.grad = torch.ones(2)
+    optimizer = _OPTIMIZERS[config.optimizer]([{"params": [probe]}], config.momentum)
+    optimizer.step()
+    state = optimizer.state[probe]
+    return {key: value.shape == probe.shape for key, value in state.items() if value is not None}
+
+
 class Optimizer:
     """A parameter without a gradient is skipped whole, so an idle tree does not move."""
 
     def __init__(self, network: Network, config: TrainConfig) -> None:
         groups = [(network.shared_parameters(), 1.0)]
         groups += [(list(head.parameters()), head.lr_multiplier) for head in network.heads]
-        self._sgd = torch.optim.SGD(
+        self._optimizer = _OPTIMIZERS[config.optimizer](
             [
                 # Dividing keeps the shrinkage per step the same in every group.
                 {"params": own, "multiplier": factor, "weight_decay": config.weight_decay / factor}
                 for own, factor in groups
+                if own
             ],
-            momentum=config.momentum,
-            fused=True,  # one pass over the splits, where the default makes four
+            config.momentum,
         )
         # Allocated now, so that a run that is too big fails at once and not at the 30th tree.
-        self.momentum: dict[str, Tensor] = {}
-        for name, parameter in network.named_parameters():
-            if parameter.requires_grad and config.momentum:
-                self.momentum[name] = torch.zeros_like(parameter)
-                self._sgd.state[parameter]["momentum_buffer"] = self.momentum[name]
+        self.tensors: dict[str, Tensor] = {}  # by their names in a checkpoint
+        trained = [(name, each) for name, each in network.named_parameters() if each.requires_grad]
+        for key, is_large in state_layout(config).items():
+            group = "momentum" if key == "momentum_buffer" else f"optimizer/{key}"
+            for name, parameter in trained:
+                zeros = torch.zeros_like(parameter) if is_large else parameter.new_zeros(())
+                self.tensors[f"{group}/{name}"] = self._optimizer.state[parameter][key] = zeros
 
     def step(self, rate: float) -> None:
-        for group in self._sgd.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = rate * group["multiplier"]
-        self._sgd.step()
-        self._sgd.zero_grad()
+        self._optimizer.step()
+        self._optimizer.zero_grad()

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
-from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK, forest_sizes
+from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK
 from dndfnet.forest.tree import BLOCK_ELEMENTS
+from dndfnet.models.heads import forest_sizes
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, memory_bytes
 from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.optimizer import state_layout
 from dndfnet.training.order import SampleOrder
 
 GIB = 2**30
@@ -135,7 +137,7 @@ class _Shapes:
         return _size(self.network.shared_parameters()) + self.active_in_a_forest * of_heads
 
     def state(self) -> list[Need]:
-        network, copies = self.network, 2 if self.config.train.momentum else 1
+        network, copies = self.network, 1 + sum(state_layout(self.config.train).values())
         tables = self.trees * self.table
         heads = _size(network.classifiers.buffers()) + copies * _size(
             network.classifiers.parameters()
@@ -147,8 +149,13 @@ class _Shapes:
         below += (copies - 1) * _size(network.shared_parameters())
         forest_size = "forest.depth or forest.trees"
         return [
-            Need("the backbone's weights and momentum", below, "the backbone's size", lasting=True),
-            Need("the heads' weights and momentum", heads, forest_size, lasting=True),
+            Need(
+                "the backbone's weights and optimiser state",
+                below,
+                "the backbone's size",
+                lasting=True,
+            ),
+            Need("the heads' weights and optimiser state", heads, forest_size, lasting=True),
             Need("leaves", tables, forest_size, lasting=True),
             Need(
                 "online class counts",
@@ -173,6 +180,15 @@ class _Shapes:
                 + (2 * sum(self.matrices) if one_tree else max(self.matrices)),
                 "forest.depth",
             ),
+            Need(
+                "the batch's features and their gradient",
+                2
+                * self.share
+                * _FLOAT
+                * sum(self.network.widths)
+                * self.network.standardizes_by_batch,
+                "train.batch_size, or add ranks",
+            ),
         ]
 
     def leaf_fit(self) -> list[Need]:
@@ -195,17 +211,26 @@ class _Shapes:
                 2 * self.table // self.ranks + max(self.matrices) + self._routing(samples),
                 "forest.depth",
             ),
+            Need(
+                "activations",  # of a rank's only micro-batch, which are kept from the first pass
+                self.share
+                * self.activations
+                * (self.share == self.micro_batch)
+                * self.network.standardizes_by_batch,
+                "train.micro_batch_size",
+            ),
         ]
 
     def scoring(self) -> list[Need]:
         block = self.config.train.micro_batch_size * MICRO_BATCHES_A_BLOCK
-        predictors = len(self.network.heads) + len(forest_sizes(self.config))
+        predictors = len(self.network.heads) + len(forest_sizes(self.forest_size))
         size = 3 * block * predictors * self.classes * _FLOAT + self._routing(block)
         return [Need("scoring", size + max(self.matrices), "train.micro_batch_size")]
 
     def decoded_images(self) -> list[Need]:
-        kept = self.share if self.schedule == "batch" else self.micro_batch
-        size = kept * 3 * self.config.data.image_size**2
+        two_passes = self.schedule == "batch" or self.network.standardizes_by_batch
+        one = _FLOAT * (self.config.backbone.inputs or 0) or 3 * self.config.data.image_size**2
+        size = (self.share if two_passes else self.micro_batch) * one
         return [Need("decoded images", size, "train.batch_size, or add ranks")]
 
     def traffic(self) -> int:
@@ -227,6 +252,8 @@ class _Shapes:
 
     def _saved_for_one_image(self) -> int:
         """Run the real backbone on two images, and count what autograd keeps for backward."""
+        if width := self.config.backbone.inputs:
+            return 4 * _FLOAT * width
         saved: dict[int, int] = {}
 
         def note(tensor: Tensor) -> Tensor:

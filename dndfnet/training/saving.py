@@ -3,6 +3,7 @@
 import resource
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from dndfnet.config.run import Config
 from dndfnet.runtime.checkpoints import save_checkpoint
 from dndfnet.runtime.device import memory_bytes
 from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.order import SampleOrder
 from dndfnet.training.planner import memory_limit
 
 _SAFE_SHARE_OF_MEMORY = 0.8
@@ -21,8 +23,12 @@ _SAFE_SHARE_OF_MEMORY = 0.8
 class Saver:
     """Copies the state to host memory, if there is room, and writes that from a thread."""
 
-    def __init__(self, folder: Path, config: Config, ranks: Ranks) -> None:
-        self._folder, self._keep = folder, config.checkpoint.keep
+    def __init__(self, folder: Path, config: Config, ranks: Ranks, order: SampleOrder) -> None:
+        epochs = config.checkpoint.keep_every_epochs
+        self.milestone_steps = epochs and epochs * order.steps_per_epoch
+        self._write = partial(
+            save_checkpoint, folder, keep=config.checkpoint.keep, spare_every=self.milestone_steps
+        )
         self._host_bytes = (
             memory_limit(config, ranks)
             if ranks.device.type == "cpu"
@@ -39,10 +45,10 @@ class Saver:
             needed = peak + sum(tensor.nbytes for tensor in tensors.values())
             self._has_room = needed < _SAFE_SHARE_OF_MEMORY * self._host_bytes
         if wait or not self._has_room:
-            save_checkpoint(self._folder, header, tensors, self._keep)
+            self._write(header, tensors)
             return
         copy = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-        self._writing = self._thread.submit(save_checkpoint, self._folder, header, copy, self._keep)
+        self._writing = self._thread.submit(self._write, header, copy)
 
     def has_failed(self) -> bool:
         return bool(self._writing and self._writing.done() and self._writing.exception())

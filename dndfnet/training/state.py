@@ -1,6 +1,7 @@
 """A run's state, from a checkpoint or from nothing, and back to disk."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from dndfnet.config.run import Config
 from dndfnet.data.sets import ImageSet
-from dndfnet.errors import UserError
-from dndfnet.evaluation.saved_run import SavedRun, stored_tensors
+from dndfnet.evaluation.saved_run import stored_tensors
 from dndfnet.models.network import Network
 from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.training.order import SampleOrder
+from dndfnet.training.starting import starting_point
 from dndfnet.training.step import Trainer
 from dndfnet.training.watchdog import Symptoms
 
@@ -31,8 +32,9 @@ class State:
 
     def tensors(self) -> dict[str, Tensor]:
         trainer = self.trainer
-        momentum = {f"momentum/{name}": each for name, each in trainer.optimizer.momentum.items()}
-        return stored_tensors(trainer.network) | momentum | trainer.leaves.tensors()
+        return (
+            stored_tensors(trainer.network) | trainer.optimizer.tensors | trainer.leaves.tensors()
+        )
 
     def header(self, images: ImageSet, order: SampleOrder) -> dict[str, Any]:
         return {
@@ -58,28 +60,16 @@ def restore(checkpoint: Checkpoint, config: Config, classes: int, ranks: Ranks) 
     return state
 
 
-def begin(config: Config, classes: int, ranks: Ranks) -> State:
-    source = ranks.on_first(lambda: _backbone_source(config))
+def begin(config: Config, classes: Sequence[str], ranks: Ranks) -> State:
+    source = ranks.on_first(lambda: starting_point(config, classes))
     torch.manual_seed(config.seed)
-    network = Network(config, classes, pretrained=config.backbone.pretrained)
+    network = Network(config, len(classes), pretrained=config.backbone.pretrained and not source)
     # Another kind of CPU may round the same random numbers differently.
     ranks.copy_from_first_(list(network.to(ranks.device).parameters()))
-    if source:
+    if source and config.init_from:
+        source.load_into(stored_tensors(network))
+        log.info(f"The weights and leaves start from {source.path}")
+    elif source:
         source.load_into(stored_tensors(network.backbone, within="backbone."))
         log.info(f"The backbone starts from {source.path}")
     return State(Trainer(network, config, ranks))
-
-
-def _backbone_source(config: Config) -> Checkpoint | None:
-    ours = config.backbone
-    if ours.init_from is None:
-        return None
-    source = SavedRun.open(ours.init_from)
-    theirs = source.config.backbone
-    for key in ("name", "batch_norm") if ours.name == "googlenet" else ("name",):
-        if getattr(ours, key) != getattr(theirs, key):
-            raise UserError(
-                f"backbone.init_from={ours.init_from} has backbone.{key}={getattr(theirs, key)}, "
-                f"and this run has {getattr(ours, key)}. They must agree."
-            )
-    return source.checkpoint

@@ -10,9 +10,10 @@ import torch
 
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
-from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK, block_probabilities
+from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK, block_votes
 from dndfnet.models.network import Network
 from dndfnet.runtime.ranks import Ranks
+from dndfnet.training.feature_store import can_store
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.step import Trainer
 
@@ -21,7 +22,7 @@ _MOST_MICRO_BATCHES = 5
 
 @dataclass(frozen=True)
 class Timing:
-    """Computation alone: reading images, talking to other ranks and saving come on top."""
+    """Computation alone: loading, storing features, communication and saving come on top."""
 
     step_seconds: float
     training_hours: float
@@ -36,6 +37,8 @@ def timed_trial(
     share = -(-min(settings.batch_size, order.images) // ranks)
     size = min(share, settings.micro_batch_size)
     pixels = torch.randint(256, (size, side, side, 3), dtype=torch.uint8)
+    if config.backbone.inputs or can_store(config, trainer.network):
+        pixels = torch.randn(size, sum(trainer.network.backbone.channels))
     batch = Batch(pixels, torch.randint(classes, (size,)), torch.arange(size), [])
 
     def seconds(action: Callable[[], object]) -> float:
@@ -64,9 +67,9 @@ def timed_trial(
     epochs = order.last_step / order.steps_per_epoch
     training = order.last_step * step_seconds + epochs * scaled(fit, order.images / ranks)
 
-    block = pixels.repeat(MICRO_BATCHES_A_BLOCK, 1, 1, 1).to(here.device)
+    block = torch.cat([pixels] * MICRO_BATCHES_A_BLOCK).to(here.device)
     network = trainer.network.eval()
-    an_image = seconds(partial(block_probabilities, network, config, block, classes)) / len(block)
+    an_image = seconds(partial(block_votes, network, config, block, classes)) / len(block)
     scored = (held_out + min(settings.eval_train_images, order.images)) / ranks
     scoring = -(-epochs // settings.eval_every) * scored * an_image
     return Timing(step_seconds, training / 3600, scoring / 3600)

@@ -46,7 +46,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(device, schedule, monke
     batch = Batch(torch.zeros(4, 32, 32, 3, dtype=torch.uint8), labels, torch.arange(4), [])
     if device == "meta":  # which has neither autocast nor a fused optimiser
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-        for group in trainer.optimizer._sgd.param_groups:
+        for group in trainer.optimizer._optimizer.param_groups:
             group["fused"] = False
     else:
         trainer.step(0, [batch], labels.numpy(), 0.1)  # cuDNN and Triton start up
@@ -56,7 +56,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(device, schedule, monke
     finally:
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    assert (totals.device.type, len(totals)) == (device, 5)
+    assert (totals.device.type, len(totals)) == (device, 5 + len(list(trainer._parts())))
 
 
 @SCHEDULES

@@ -1,0 +1,32 @@
+# @package _global_
+# The Letter column of the paper's table 1: a forest with no network. docs/method.md has the
+# published settings and our reasons to depart from them.
+defaults:
+  - override /data: letter
+
+experiment: letter
+network:
+  normalize_features: false
+  standardize_features: true
+  dropout: [0.0, 0.0, 0.0]
+forest:
+  trees: 70
+  depth: 10
+  split_inputs: 8
+  inputs_per: node
+  initial_leaves: uniform
+  lr_multiplier: 1.0
+  online_refresh: 4000
+  online_decay: 0.7
+softmax:
+  lr_multiplier: 1.0
+train:
+  optimizer: adamw
+  epochs: 30
+  batch_size: 500
+  micro_batch_size: 500
+  lr: 0.05
+  weight_decay: 0.0
+  eval_every: 5
+checkpoint:
+  every_minutes: 5

@@ -1,0 +1,30 @@
+# @package _global_
+# The paper's section 5.2.1: LeNet-5 with a forest, or with head=softmax its baseline.
+defaults:
+  - override /data: mnist
+
+experiment: mnist
+backbone:
+  name: lenet
+  taps: 1
+network:
+  normalize_features: false
+  dropout: [0.5, 0.5, 0.5]
+forest:
+  trees: 10
+  depth: 5
+  split_inputs: 500
+  lr_multiplier: 3.0
+softmax:
+  lr_multiplier: 1.0
+train:
+  epochs: 10
+  batch_size: 100
+  lr: 0.03
+  warmup_epochs: 0.5
+  clip_norm: 2.0
+  eval_every: 2
+checkpoint:
+  every_minutes: 5
+wandb:
+  every_steps: 50

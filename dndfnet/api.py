@@ -1,0 +1,50 @@
+"""The commands as functions. They raise `dndfnet.errors.UserError` where a command would exit."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dndfnet.cli import eval as eval_command
+from dndfnet.cli import train as train_command
+from dndfnet.cli.command import messages_on_console
+from dndfnet.cli.overrides import eval_config, run_config
+from dndfnet.runtime.signals import interrupt_as_stop
+
+
+def train(*overrides: str) -> Path:
+    """Start or continue a run, as `dndfnet-train` does with these overrides. Gives its directory.
+
+    An interrupt saves the run after the present step and then raises KeyboardInterrupt. The same
+    call continues it.
+    """
+    config = run_config(overrides)
+    with _as_a_guest(), interrupt_as_stop() as stop:
+        if train_command.train_each([config], stop):
+            raise KeyboardInterrupt(f"{config.run_dir} is saved, and the same call continues it.")
+    return Path(config.run_dir)
+
+
+def evaluate(run: str | PathLike[str], *overrides: str) -> dict[str, Any]:
+    """Score a run and write its report, as `dndfnet-eval` does. Gives report.json's content."""
+    settings = eval_config([f"run={Path(run)}", *overrides])
+    with _as_a_guest():
+        return json.loads(eval_command.evaluate(settings).read_bytes())
+
+
+@contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Leave the caller's random numbers and torch's switches as they were."""
+    cudnn, deterministic = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    switches = cudnn.benchmark, cudnn.allow_tf32
+    try:
+        with messages_on_console(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+            yield
+    finally:
+        if deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic)
+        cudnn.benchmark, cudnn.allow_tf32 = switches

@@ -1,0 +1,166 @@
+"""A frozen backbone's features, computed once and shared by every run that would get the same.
+
+The ranks write parts side by side, each whole or not at all, so work that a kill cuts short is
+completed by the next start. The parts are then joined into one file, which is memory-mapped.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from dndfnet.config.run import Config
+from dndfnet.data.image_set import ImageSet, Vectors
+from dndfnet.data.index_cache import cache_folder
+from dndfnet.data.loading import Request, load
+from dndfnet.data.views import view_of
+from dndfnet.errors import UserError
+from dndfnet.files import replacing, write_json
+from dndfnet.models.network import Network
+from dndfnet.runtime.device import autocast, send
+from dndfnet.runtime.progress import progress
+from dndfnet.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_IMAGES_A_PART = 512
+_IMAGES_COMPARED = 8
+
+
+def can_store(config: Config, network: Network) -> bool:
+    """Whether each image has one vector of features, the same in every epoch and in scoring."""
+    data, backbone = config.data, config.backbone
+    one_view = data.train_crop == data.eval_crop and not data.flip
+    fixed = backbone.frozen and not backbone.inputs and not network.shared_parameters()
+    return backbone.store_features and one_view and fixed
+
+
+def with_stored_features(
+    images: ImageSet, network: Network, config: Config, ranks: Ranks, stop: Event
+) -> ImageSet | None:
+    """The same samples as vectors. None if asked to stop before they were all stored."""
+    store = _Store(images, network, config, ranks.device)
+    if ranks.any(not store.is_whole())[0]:
+        ranks.on_first(store.prepare)
+        store.write_parts(store.parts[ranks.rank :: ranks.size], stop)
+        if ranks.any(stop.is_set())[0]:
+            return None
+        store.join()
+    positions = np.zeros(len(images.index), np.int32)
+    positions[images.rows] = np.arange(len(images))
+    failed = json.loads(store.unreadable_file.read_bytes())
+    unreadable = {int(position): reason for position, reason in failed.items()}
+    return replace(images, vectors=Vectors(store.file, positions, unreadable))
+
+
+class _Store:
+    def __init__(
+        self, images: ImageSet, network: Network, config: Config, device: torch.device
+    ) -> None:
+        self.images, self.network, self.config, self.device = images, network, config, device
+        self.shape = len(images), sum(network.backbone.channels)
+        self.file = (
+            cache_folder(config.data.cache_dir) / f"features-v{FORMAT_VERSION}-{self._key()}.npy"
+        )
+        self.unreadable_file = self.file.with_suffix(".json")
+        self.parts = range(0, len(images), _IMAGES_A_PART)  # each is known by its first image
+
+    def is_whole(self) -> bool:
+        try:
+            json.loads(self.unreadable_file.read_bytes())
+            return np.load(self.file, mmap_mode="r").shape == self.shape
+        except (OSError, EOFError, ValueError):
+            return False
+
+    def prepare(self) -> None:
+        folder, size = self.file.parent, 4 * self.shape[0] * self.shape[1]
+        log.info(f"Storing the features of {len(self.images):,} images in {self.file}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # The parts and the joined file are there together for a moment.
+            has_room = os.access(folder, os.W_OK) and 2 * size < shutil.disk_usage(folder).free
+        except OSError:
+            has_room = False
+        if not has_room:
+            raise UserError(
+                f"Cannot write {2 * size / 2**30:.2f} GiB of features to {folder}. Give another "
+                "data.cache_dir, or backbone.store_features=false to run the backbone each time."
+            )
+
+    @torch.no_grad()
+    def write_parts(self, parts: Sequence[int], stop: Event | None = None) -> None:
+        missing = [first for first in parts if not self._part(first).exists()]
+        if not missing:
+            return
+        size = self.config.train.micro_batch_size
+        indices = [np.arange(f, min(f + _IMAGES_A_PART, len(self.images))) for f in missing]
+        requests = [
+            [Request(0, own[i : i + size]) for i in range(0, len(own), size)] for own in indices
+        ]
+        in_order = (request for own in requests for request in own)
+        with (
+            load(
+                self.images, in_order, self.config.data, view="eval", device=self.device
+            ) as batches,
+            progress("part", 0, len(missing)) as storing,
+        ):
+            for done, first in enumerate(missing):
+                if (stop and stop.is_set()) or self.is_whole():  # another run may have been faster
+                    return
+                rows = np.zeros((len(indices[done]), self.shape[1]), np.float32)
+                unreadable = {}
+                for _ in requests[done]:
+                    batch = next(batches)
+                    unreadable |= {image.index: image.reason for image in batch.unreadable}
+                    if len(batch.labels):
+                        with autocast(self.device, self.config.precision):
+                            pooled = self.network.eval().pooled(send(batch.images, self.device))
+                        rows[batch.indices.numpy() - first] = pooled.float().cpu().numpy()
+                with replacing(self._part(first)) as file:
+                    np.savez(file, rows=rows, unreadable=json.dumps(unreadable))
+                storing.reach(done + 1, "storing features")
+
+    def join(self) -> None:
+        with FileLock(self.file.with_suffix(".lock")):
+            if not self.is_whole():
+                self.write_parts(self.parts)  # those of other nodes, if the cache is not shared
+                unreadable = {}
+                with replacing(self.file) as file:
+                    header = {"descr": "<f4", "fortran_order": False, "shape": self.shape}
+                    np.lib.format.write_array_header_1_0(file, header)
+                    for first in self.parts:
+                        with np.load(self._part(first), allow_pickle=False) as part:
+                            file.write(part["rows"].data)
+                            unreadable |= json.loads(str(part["unreadable"]))
+                    write_json(self.unreadable_file, unreadable)
+            for first in self.parts:
+                self._part(first).unlink(missing_ok=True)
+
+    def _part(self, first: int) -> Path:
+        return self.file.with_suffix(f".part-{first}.npz")
+
+    def _key(self) -> str:
+        config, backbone = self.config, self.config.backbone
+        view = astuple(view_of(config.data, "eval"))
+        about = backbone.name, backbone.taps, config.precision, view, self.images.fingerprint
+        digest = hashlib.sha256(repr(about).encode())
+        for tensor in self.network.backbone.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        # The fingerprint knows only names and sizes. Some pixels tell copies and decoders apart.
+        some = np.unique(np.linspace(0, len(self.images) - 1, _IMAGES_COMPARED).astype(int))
+        data = config.data.model_copy(update={"workers": 0})
+        with load(
+            self.images, [Request(0, some)], data, view="eval", device=self.device
+        ) as batches:
+            digest.update(next(batches).images.numpy().tobytes())
+        return digest.hexdigest()[:24]
