@@ -126,3 +126,24 @@ def assert_same_run(run, expected, tolerance=0.0):
         # Some biases have no true gradient, and hold only rounding.
         bound = tolerance * max(np.abs(tensor).max(), 1e-4) if tensor.dtype.kind == "f" else 0
         assert np.abs(ours[name] - tensor).max() <= bound, name
+
+
+def vector_arrays(classes=4, train=50, val=30, width=12, separation=3.0, seed=0):
+    """The arrays of an .npz file: noisy rows around a centre for each class."""
+    random = np.random.default_rng(seed)
+    centres = separation * random.normal(size=(classes, width)) / 2
+    arrays = {}
+    for split, count in (("train", train), ("val", val)):
+        labels = random.permutation(np.arange(classes).repeat(count))
+        arrays[f"x_{split}"] = centres[labels] + random.normal(size=(len(labels), width))
+        arrays[f"y_{split}"] = labels
+    return arrays
+
+
+def write_vectors(path, **changes):
+    np.savez(path, **(vector_arrays() | changes))
+    return f"data.root={path}"
+
+
+# A forest on vectors, for which a step takes a millisecond.
+ON_VECTORS = ["device=cpu", "forest.trees=2", "forest.depth=4", "train.batch_size=50"]

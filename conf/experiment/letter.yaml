@@ -16,8 +16,10 @@ forest:
   inputs_per: node
   initial_leaves: uniform
   lr_multiplier: 1.0
-  online_refresh: 4000
-  online_decay: 0.7
+  init_scale: 3.0
+  leaf_schedule: epoch
+  leaf_iterations: 2
+  fit_from: last
 softmax:
   lr_multiplier: 1.0
 train:
@@ -25,7 +27,8 @@ train:
   epochs: 30
   batch_size: 500
   micro_batch_size: 500
-  lr: 0.05
+  lr: 0.1
+  schedule: constant
   weight_decay: 0.0
   eval_every: 5
 checkpoint:

@@ -112,6 +112,8 @@ _LETTER_FOREST = {
     "forest.split_inputs": 8,
     "forest.trees_per_step": "one",
     "forest.leaf_schedule": "epoch",
+    "forest.leaf_iterations": 20,
+    "forest.fit_from": "uniform",
     "train.batch_size": 500,
     "train.optimizer": "rprop",
 }

@@ -16,7 +16,7 @@ from dndfnet.training.step import StepResult
 
 log = logging.getLogger(__name__)
 
-NO_GRADIENT = 1e-4  # a healthy tree's norm is 0.1 or more
+NO_GRADIENT = 1e-4  # a healthy tree's norm is 0.01 or more
 STEPS_TO_WARN = 5
 STEPS_TO_STOP = 20
 CHANCE_STEPS, CHANCE_EPOCHS = 100, 5  # a run may stay at chance for the longer of the two
@@ -27,7 +27,7 @@ FEWEST_HELD_OUT = 100  # fewer cannot tell a weak model from chance
 class Symptoms:
     """Kept in the checkpoint, so that many short jobs notice what one long job would."""
 
-    no_gradient: int = 0  # steps in a row, in every part that trained
+    no_gradient: int = 0  # steps with none in any part, less those since then that had one
     no_gradient_in: dict[str, int] = field(default_factory=dict)  # of each part's own steps
     at_chance_since: dict[str, int] = field(default_factory=dict)  # a step, for each such head
 
@@ -66,7 +66,8 @@ class Watchdog:
                 symptoms.no_gradient_in[part.name] = steps
                 if steps >= STEPS_TO_WARN:
                     self._warn(part.name, f"has had no gradient in its last {steps} steps")
-        symptoms.no_gradient = symptoms.no_gradient + 1 if all(dead) else 0
+        # Not reset by one step: dropout now and then jolts a saturated split.
+        symptoms.no_gradient = max(0, symptoms.no_gradient + (1 if all(dead) else -1))
         # A tree with uniform leaves has no gradient when it is first drawn, so one must repeat.
         repeats = max(symptoms.no_gradient_in.values(), default=0)
         if symptoms.no_gradient < STEPS_TO_STOP or repeats < STEPS_TO_WARN:

@@ -5,7 +5,6 @@ import pytest
 
 from benchmarks.pages import END, mark
 from benchmarks.study.__main__ import MANUAL, STAGES, runs_folder, study
-from benchmarks.study.frozen import without_ideas
 from benchmarks.study.results import Results, scores, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
 from benchmarks.study.trial import Workshop
@@ -150,7 +149,7 @@ def test_each_trials_command_still_means_the_settings_that_it_was_run_with():
 
 
 def config_of(overrides):
-    return run_config([*without_ideas(overrides)[0], "data.root=x"])
+    return run_config([*overrides, "data.root=x"])
 
 
 def test_the_manuals_tables_are_those_of_the_kept_results(tmp_path):

@@ -56,3 +56,15 @@ def test_the_sites_images_go_only_to_runs_that_have_none(clone, override, wanted
     done = check(clone, "train.sh", override, DNDFNET_PYTHON=str(echo), DNDFNET_DATA="/imagenet")
     assert done.stderr.split()[-1] == override
     assert ("data.root=/imagenet" in done.stderr) == wanted
+
+
+@pytest.mark.parametrize(("root", "wanted"), [("/", False), ("null", False), ("/moved", True)])
+def test_an_existing_run_keeps_its_own_experiment_and_data(clone, tmp_path, root, wanted):
+    echo = clone / "echo"
+    echo.write_text('#!/bin/sh\necho "$@" >&2\n')
+    echo.chmod(0o755)
+    (tmp_path / "config.yaml").write_text(f"data:\n  root: {root}\n")
+    environment = {"DNDFNET_PYTHON": str(echo), "DNDFNET_DATA": "/imagenet"}
+    done = check(clone, "train.sh", f"run_dir={tmp_path}", **environment)
+    assert "--cfg evaluate=true" in done.stderr and "experiment=" not in done.stderr
+    assert ("data.root=/imagenet" in done.stderr) == wanted

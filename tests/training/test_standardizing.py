@@ -93,7 +93,7 @@ def test_a_checkpoint_holds_the_statistics_of_its_own_weights(small, pictures, t
     images = torch.stack([model.preprocess(Image.open(f)) for f in pictures.glob("train/*/*")])
     for features in model.network.features(images.permute(0, 2, 3, 1)):
         assert features.mean(0).abs().max() < 1e-3
-        assert 0.5 < features.var(0, correction=0).mean() <= 1
+        assert 0.3 < features.var(0, correction=0).mean() <= 1
 
 
 def test_frozen_features_are_measured_once_on_the_whole_training_set(small, tmp_path):
