@@ -31,8 +31,7 @@ stages:
   robustness:
     shared: [*small_paper, forest.trees=1 train.epochs=6 train.warmup_epochs=1 train.eval_every=2]
     trials:
-      - ""
-      - network.standardize_features=false
+      - network.standardize_features=false forest.fit_from=uniform forest.lr_multiplier=10 forest.init_scale=1
       - forest.depth=6
       - forest.depth=12
       - train.lr=0.005
@@ -42,7 +41,7 @@ stages:
   long_pilot:
     shared:
       - *small_paper
-      - forest.depth=7 train.batch_size=250 train.micro_batch_size=250 train.epochs=24
+      - forest.depth=7 train.batch_size=250 train.micro_batch_size=250 train.epochs=18 train.eval_every=6
     trials:
       - head=softmax
       - forest.trees=10
