@@ -1,5 +1,6 @@
 # @package _global_
 # The paper's section 5.2.1: LeNet-5 with a forest, or with head=softmax its baseline.
+# Each head has the best of three trials on a hold-out; docs/results.md lists them.
 defaults:
   - override /data: mnist
 
@@ -14,16 +15,18 @@ forest:
   trees: 10
   depth: 5
   split_inputs: 500
+  init_scale: 0.3
   lr_multiplier: 3.0
 softmax:
   lr_multiplier: 1.0
+  label_smoothing: 0.1
 train:
   epochs: 10
   batch_size: 100
-  lr: 0.03
+  lr: 0.08
   warmup_epochs: 0.5
   clip_norm: 2.0
-  eval_every: 2
+  eval_every: 5
 checkpoint:
   every_minutes: 5
 wandb:
