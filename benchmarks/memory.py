@@ -1,6 +1,7 @@
 """Peak resident memory and time of real runs at 1000 classes, beside the planner's estimate.
 
-Each covers a whole process: start-up, the steps, scoring and saving. The images are generated.
+Each covers a whole process: start-up, the steps, scoring and saving. The images are generated,
+unless --images names real ones.
 On a GPU, training's peak is what torch had reserved there, which leaves out CUDA's own context.
 """
 
@@ -26,6 +27,7 @@ CLASSES = 1000
 COMMON = ["wandb.mode=disabled", "data.workers=0", "train.eval_train_images=0"]
 ONE_STEP = ["experiment=paper", "train.max_steps=1"]
 THREE_STEPS = ["train.max_steps=3", "forest.split_inputs=500", "train.clip_norm=null"]
+_SHOWN = ("time_share", "loss/", "gradient_norm", "crisp_by_level", "in_use_by_level")
 CASES = {  # training images, and overrides
     "share": (8334, [*ONE_STEP, "cluster=k40"]),
     "whole": (
@@ -51,6 +53,17 @@ def write_images(folder: Path, count: int) -> None:
         path.write_bytes(encoded.getvalue())
 
 
+def link_images(folder: Path, count: int, source: Path) -> None:
+    """Real images in sorted order, cut into classes, so that each class is part of a real one."""
+    files = sorted(path for path in source.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if len(files) < count:
+        sys.exit(f"error: {source} has {len(files):,} JPEG files, and this case needs {count:,}.")
+    for number in range(count):
+        path = folder / f"{number * CLASSES // count:03d}" / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(files[number * len(files) // count].resolve())
+
+
 def measured(program: str, *arguments: str) -> tuple[float, float]:
     """Peak resident GiB, and seconds."""
     start = time.perf_counter()
@@ -68,11 +81,15 @@ def main() -> None:
     parser.add_argument(
         "--score", type=int, nargs="*", default=[], help="then run eval.py on this many images"
     )
+    parser.add_argument("--images", type=Path, help="class folders of real images to train on")
     arguments = parser.parse_args()
     images, overrides = CASES[arguments.case]
     with tempfile.TemporaryDirectory() as name:
         data, run = Path(name, "data"), RunDir(Path(name, "run"))
-        write_images(data / "train", images)
+        if arguments.images:
+            link_images(data / "train", images, arguments.images)
+        else:
+            write_images(data / "train", images)
         write_images(data / "val", 256)
         places = [f"data.root={data}", f"data.cache_dir={name}/cache", f"run_dir={run.path}"]
         overrides = [*overrides, *COMMON, f"device={arguments.device}", *places]
@@ -85,7 +102,7 @@ def main() -> None:
             f"\n{arguments.case}: peak {peak:.2f} GiB, planned {planned:.2f} "
             f"({planned / peak - 1:+.0%}); a step of {batch:,} images "
             f"{batch / step['images_per_second']:.1f} s, the process {seconds:.0f} s",
-            {key: share for key, share in step.items() if key.startswith("time_share")},
+            {key: share for key, share in step.items() if key.startswith(_SHOWN)},
             flush=True,
         )
         for count in arguments.score:

@@ -89,6 +89,7 @@ class Benchmark:
     training_samples: int
     samples: int
     classes: int
+    unit: str = "images"
     class_sizes: tuple[int, ...] | None = None  # tells the test set from others of its shape
 
 
@@ -128,6 +129,7 @@ LETTER = Benchmark(
     training_samples=16_000,
     samples=4_000,
     classes=26,
+    unit="vectors",
 )
 
 _SECTION_5 = (

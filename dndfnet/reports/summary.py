@@ -179,7 +179,7 @@ def obstacles(result: Result, benchmark: published.Benchmark = published.IMAGENE
     reasons = []
     if (images, len(classes)) != (benchmark.samples, benchmark.classes):
         reasons.append(
-            f"it was scored on {images:,} samples of {len(classes):,} classes, "
+            f"it was scored on {images:,} {benchmark.unit} of {len(classes):,} classes, "
             f"not on {benchmark.name}'s {benchmark.samples:,} of {benchmark.classes:,}"
         )
     elif benchmark is not published.IMAGENET:
@@ -190,7 +190,7 @@ def obstacles(result: Result, benchmark: published.Benchmark = published.IMAGENE
     elif np.ptp(sizes):
         reasons.append("it was not scored on 50 images of each class")
     if result.about.split != "val":
-        reasons.append("its samples were held out from the training set")
+        reasons.append(f"its {benchmark.unit} were held out from the training set")
     if unreadable := len(result.tally.unreadable):
         reasons.append(f"{unreadable:,} of its images could not be read and count as errors")
     return reasons

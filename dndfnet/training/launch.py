@@ -74,7 +74,9 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
                 log.info("Stopped while storing features. The same command completes them.")
                 return False
             images, held_out = stored[0], stored[1]
-        saver = stack.enter_context(closing(Saver(run.checkpoints, config, ranks, order)))
+        saver = stack.enter_context(
+            closing(Saver(run.checkpoints, config, ranks, order.steps_per_epoch))
+        )
         loop = Loop(config, ranks, run, images, held_out, order, state, saver, metrics)
         finished = loop.train(stop)
         if finished:

@@ -14,7 +14,6 @@ from dndfnet.config.run import Config
 from dndfnet.runtime.checkpoints import save_checkpoint
 from dndfnet.runtime.device import memory_bytes
 from dndfnet.runtime.ranks import Ranks
-from dndfnet.training.order import SampleOrder
 from dndfnet.training.planner import memory_limit
 
 _SAFE_SHARE_OF_MEMORY = 0.8
@@ -23,9 +22,11 @@ _SAFE_SHARE_OF_MEMORY = 0.8
 class Saver:
     """Copies the state to host memory, if there is room, and writes that from a thread."""
 
-    def __init__(self, folder: Path, config: Config, ranks: Ranks, order: SampleOrder) -> None:
+    def __init__(
+        self, folder: Path, config: Config, ranks: Ranks, steps_per_epoch: int = 1
+    ) -> None:
         epochs = config.checkpoint.keep_every_epochs
-        self.milestone_steps = epochs and epochs * order.steps_per_epoch
+        self.milestone_steps = epochs and epochs * steps_per_epoch
         self._write = partial(
             save_checkpoint, folder, keep=config.checkpoint.keep, spare_every=self.milestone_steps
         )
