@@ -29,7 +29,7 @@ stages:
     seeds: 2
 
   robustness:
-    shared: [*small_paper, forest.trees=1 train.epochs=6 train.warmup_epochs=1 train.eval_every=2]
+    shared: [*small_paper, forest.trees=1 train.epochs=5 train.warmup_epochs=1 train.eval_every=5]
     trials:
       - network.standardize_features=false forest.fit_from=uniform forest.lr_multiplier=10 forest.init_scale=1
       - forest.depth=6
@@ -62,7 +62,7 @@ stages:
     shared:
       - *small_paper
       - data.classes=$forty forest.depth=9
-      - train.batch_size=1000 train.micro_batch_size=1000 train.epochs=8 train.eval_every=2
+      - train.batch_size=1000 train.micro_batch_size=1000 train.epochs=16
     trials:
       - head=softmax
       - head=forest

@@ -23,6 +23,7 @@ def compared(difference, is_clear, means=None, reasons=(), settings=("head", "se
     return verdict(
         side("forest", 10 + difference, **run)
         | {"images": 50_000, "classes": 1000, "crops": 1, "not_comparable_because": reasons}
+        | {"benchmark": "ImageNet", "unit": "images"}
         | {"baseline": side("softmax", 10)}
         | {
             "comparison": {
