@@ -29,7 +29,7 @@ stages:
     seeds: 2
 
   robustness:
-    shared: [*small_paper, forest.trees=1 train.epochs=5 train.warmup_epochs=1 train.eval_every=5]
+    shared: [*small_paper, forest.trees=1 train.epochs=4 train.warmup_epochs=1]
     trials:
       - network.standardize_features=false forest.fit_from=uniform forest.lr_multiplier=10 forest.init_scale=1
       - forest.depth=6
@@ -37,15 +37,13 @@ stages:
       - train.lr=0.005
       - train.lr=0.25
       - forest.init_scale=0.03
+      - forest.depth=6 train.batch_size=125 train.epochs=9
 
   long_pilot:
-    shared:
-      - *small_paper
-      - forest.depth=7 train.batch_size=250 train.micro_batch_size=250 train.epochs=18 train.eval_every=6
+    shared: [*small_paper, train.epochs=24 train.eval_every=8]
     trials:
       - head=softmax
       - forest.trees=10
-      - forest.trees=1
 
   baseline:
     shared:

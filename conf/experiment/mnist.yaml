@@ -21,12 +21,12 @@ softmax:
   lr_multiplier: 1.0
   label_smoothing: 0.1
 train:
-  epochs: 10
+  epochs: 8
   batch_size: 100
   lr: 0.08
   warmup_epochs: 0.5
   clip_norm: 2.0
-  eval_every: 5
+  eval_every: 4
 checkpoint:
   every_minutes: 5
 wandb:
