@@ -64,7 +64,8 @@ def all_trees_step(bench: Bench) -> Race:
 def paper_step(bench: Bench) -> Race:
     batch = f"train.batch_size={16 * bench.batch}"
     paper = partial(_step, bench, "experiment=paper", "forest.trees=1", batch)
-    return race(bench, 2, {OURS: paper(), SOFTMAX: paper("head=softmax")})
+    one_pass = paper("head=softmax", "network.standardize_features=false")
+    return race(bench, 2, {OURS: paper(), SOFTMAX: one_pass})
 
 
 @torch.no_grad()
