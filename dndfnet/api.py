@@ -1,7 +1,7 @@
 """The commands as functions. They raise `dndfnet.errors.UserError` where a command would exit."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,11 @@ from dndfnet.cli import eval as eval_command
 from dndfnet.cli import train as train_command
 from dndfnet.cli.command import messages_on_console
 from dndfnet.cli.overrides import eval_config, run_config
+from dndfnet.config.evaluation import MAX_RUNS
+from dndfnet.errors import UserError
 from dndfnet.runtime.signals import interrupt_as_stop
+
+Run = str | PathLike[str]
 
 
 def train(*overrides: str) -> Path:
@@ -29,9 +33,13 @@ def train(*overrides: str) -> Path:
     return Path(config.run_dir)
 
 
-def evaluate(run: str | PathLike[str], *overrides: str) -> dict[str, Any]:
-    """Score a run and write its report, as `dndfnet-eval` does. Gives report.json's content."""
-    settings = eval_config([f"run={Path(run)}", *overrides])
+def evaluate(run: Run | Sequence[Run], *overrides: str) -> dict[str, Any]:
+    """Score a run, or a list of them as an ensemble, and write the report. Gives report.json."""
+    runs = [run] if isinstance(run, str | PathLike) else run
+    paths = tuple(str(Path(each).expanduser().absolute()) for each in runs)
+    if not 1 <= len(paths) <= MAX_RUNS:
+        raise UserError(f"Give from 1 to {MAX_RUNS} runs, not {len(paths)}.")
+    settings = eval_config(overrides).model_copy(update={"run": paths})
     with _as_a_guest():
         return json.loads(eval_command.evaluate(settings).read_bytes())
 

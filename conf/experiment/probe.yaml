@@ -19,7 +19,7 @@ forest:
   init_scale: 0.1
   lr_multiplier: 40.0
 softmax:
-  lr_multiplier: 1.0
+  lr_multiplier: 3.0
 train:
   epochs: 20
   batch_size: 200

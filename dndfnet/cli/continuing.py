@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from dndfnet.config.run import flatten
+from dndfnet.errors import UserError
 from dndfnet.runtime.run_dir import RunDir
 
 # What a preset held in an earlier release. A run that was started with these values keeps them.
@@ -21,11 +22,19 @@ _VARIABLES = {f"wandb.{key}": f"WANDB_{key.upper()}" for key in ("mode", "projec
 
 def inherited(run: RunDir, experiment: str | None, given: Collection[str]) -> dict[str, Any]:
     """By dotted key. `experiment` is None if the command names none, and `given` keys win."""
-    if not run.config_file.exists() or (experiment and experiment not in _FORMER_VALUES):
+    if not run.config_file.exists():
+        if not experiment and any(run.path.glob("*/config.yaml")):
+            raise UserError(
+                f"{run.path} holds runs, and is not one. Give one of them as run_dir, or repeat "
+                "the sweep's command."
+            )
         return {}
     own = flatten(run.read_config().model_dump(mode="json"))
     if experiment:
-        own = {key: old for key, old in _FORMER_VALUES[experiment].items() if own[key] == old}
+        former = _FORMER_VALUES.get(experiment, {})
+        kept = [key for key, old in former.items() if own[key] == old]
+        # Leaving this one out of a later command must not prune the milestones.
+        own = {key: own[key] for key in [*kept, "checkpoint.keep_every_epochs"]}
     # train.max_steps ended one job, and not the run.
     left_out = {"run_dir", "train.max_steps", *given}
     left_out |= {key for key, variable in _VARIABLES.items() if variable in os.environ}

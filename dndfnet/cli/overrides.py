@@ -88,9 +88,9 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
     parser = OverridesParser.create()
     overrides: dict[str, Override] = {}
     for argument in arguments:
-        key, equals, value = argument.partition("=")
-        if not equals:
+        if not isinstance(argument, str) or "=" not in argument:
             raise UserError(f"Expected key=value, not {argument!r}. --help shows examples.")
+        key, _, value = argument.partition("=")
         if key in path_keys:
             if not value:
                 raise UserError(f"{key}= is empty. Give a path.")
@@ -101,7 +101,8 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
         except HydraException as error:
             raise UserError(
                 f"Cannot read {argument!r}: {str(error).splitlines()[0]}. "
-                f"""Quote unusual text for Hydra, as in "{key}='…'"."""
+                "Give each override by itself, and quote unusual text "
+                f"""for Hydra, as in "{key}='…'"."""
             ) from error
         overrides.pop(override.key_or_group, None)
         overrides[override.key_or_group] = override

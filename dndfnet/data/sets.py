@@ -122,8 +122,9 @@ def _open_training(
     own = subsets.chosen_classes(images, config)
     if len(own) < 2:
         raise UserError(
-            f"{images.index.folder} has only the class {own[0]}, and training needs two. "
-            "data.root should be the folder that holds train/ and val/, or one folder a class."
+            f"{images.index.folder} has only the class {own[0]}, and training needs two."
+            + " data.root should be the folder that holds train/ and val/, or one folder a class."
+            * (not images.vectors)
         )
     if classes is not None:
         subsets.require_classes(images, own, classes)

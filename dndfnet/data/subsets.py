@@ -35,10 +35,10 @@ def require_classes(images: ImageSet, found: Sequence[str], classes: Sequence[st
         numbered = list(classes) == [str(number) for number in range(len(classes))]
         raise UserError(
             f"The classes of {images.index.folder} differ from the run's: it has {a_few(unknown)}, "
-            f"and the run's {len(classes)} are {a_few(classes)}. "
+            f"which is not among the run's {a_few(classes)}. "
             + (
                 "If the training labels are only numbers, name them in a classes.txt."
-                if numbered
+                if numbered and not images.vectors
                 else "Use the run's own data set, or train a new run on this one."
             )
         )

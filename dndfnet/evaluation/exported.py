@@ -56,7 +56,7 @@ class Model(nn.Module):
         if width := self._config.backbone.inputs:
             if images.shape[1:] != (width,):
                 raise ValueError(f"vectors must be [n, {width}], not {list(images.shape)}")
-            samples = images.to(self.network.backbone.mean.dtype)
+            samples = torch.as_tensor(images).to(self.network.backbone.mean)
         elif images.ndim != 4 or images.shape[1] != 3:
             raise ValueError(f"images must be [n, 3, height, width], not {list(images.shape)}")
         else:

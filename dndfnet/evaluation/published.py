@@ -89,7 +89,6 @@ class Benchmark:
     training_samples: int
     samples: int
     classes: int
-    unit: str = "images"
     class_sizes: tuple[int, ...] | None = None  # tells the test set from others of its shape
 
 
@@ -129,7 +128,6 @@ LETTER = Benchmark(
     training_samples=16_000,
     samples=4_000,
     classes=26,
-    unit="vectors",
 )
 
 _SECTION_5 = (
@@ -175,5 +173,5 @@ def departures(config: Config, training_images: int) -> dict[str, dict[str, Any]
     return {
         key: {"ours": ours[key], "published": value}
         for key, value in stated.items()
-        if ours[key] != value
+        if ours[key] != value and not (config.backbone.inputs and key.startswith("data."))
     }

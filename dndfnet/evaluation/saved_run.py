@@ -33,6 +33,10 @@ class SavedRun:
     def open(cls, path: str | Path, step: int | None = None) -> "SavedRun":
         """`path` is a checkpoint, or a run directory: at `step`, or else at its newest."""
         path = Path(path)
+        if path.suffix == ".safetensors":
+            raise UserError(
+                f"{path} is an exported model. Give its run, or one of its checkpoints."
+            )
         if path.is_file():
             inside_a_run = path.parent.name == "checkpoints"
             return cls(RunDir(path.parents[inside_a_run]), Checkpoint.open(path))

@@ -35,7 +35,7 @@ def summarize(run: Entry, baseline: Entry | None) -> Report:
         "baseline": baseline and _side(baseline),
         "comparison": baseline and _comparison(run, baseline),
         "per_class": _per_class(run, baseline),
-        "not_comparable_because": obstacles(result, benchmark),
+        "not_comparable_because": obstacles(result, benchmark, run.first.config.unit),
         "benchmark": benchmark.name,
         "published": [
             {"model": model, "models": models, "crops": crops, f"top{benchmark.k}_error": error}
@@ -172,14 +172,16 @@ def _per_class(run: Entry, baseline: Entry | None) -> list[dict[str, Any]]:
     ]
 
 
-def obstacles(result: Result, benchmark: published.Benchmark = published.IMAGENET) -> list[str]:
+def obstacles(
+    result: Result, benchmark: published.Benchmark = published.IMAGENET, unit: str = "images"
+) -> list[str]:
     """Why these errors cannot be set beside the published ones."""
     images, classes = len(result.labels), result.about.classes
     sizes = tuple(np.bincount(result.labels, minlength=len(classes)).tolist())
     reasons = []
     if (images, len(classes)) != (benchmark.samples, benchmark.classes):
         reasons.append(
-            f"it was scored on {images:,} {benchmark.unit} of {len(classes):,} classes, "
+            f"it was scored on {images:,} {unit} of {len(classes):,} classes, "
             f"not on {benchmark.name}'s {benchmark.samples:,} of {benchmark.classes:,}"
         )
     elif benchmark is not published.IMAGENET:
@@ -190,7 +192,7 @@ def obstacles(result: Result, benchmark: published.Benchmark = published.IMAGENE
     elif np.ptp(sizes):
         reasons.append("it was not scored on 50 images of each class")
     if result.about.split != "val":
-        reasons.append(f"its {benchmark.unit} were held out from the training set")
+        reasons.append(f"its {unit} were held out from the training set")
     if unreadable := len(result.tally.unreadable):
         reasons.append(f"{unreadable:,} of its images could not be read and count as errors")
     return reasons

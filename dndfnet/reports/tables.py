@@ -172,7 +172,7 @@ def _levels(report: Report) -> Table:
             crisp = [each and 100 * each["crisp"][level] for each in forests]
             in_use = [each and round(each["in_use"][level]) for each in forests]
             rows.append([run["name"], level, *crisp, 2 << level, *in_use])
-    columns = [*(f"Crisp, {h}" for h in heads), "Branches", *(f"In use, {h}" for h in heads)]
+    columns = [*(f"Crisp %, {h}" for h in heads), "Branches", *(f"In use, {h}" for h in heads)]
     return Table(
         "levels",
         "The trees, level by level",
@@ -180,7 +180,9 @@ def _levels(report: Report) -> Table:
         rows,
         "Level 0 is the root. Crisp is the per cent of its split outputs below 0.05 or above 0.95. "
         "In use is how many of its branches take 99% of the scored images' mass, as a mean over "
-        "the trees; the last level's branches are the leaves. A collapsed tree uses very few.",
+        "the trees; the last level's branches are the leaves. Crisp splits with very few branches "
+        "in use are a collapse; no crisp splits and every branch in use is a tree that has learnt "
+        "little.",
     )
 
 

@@ -118,7 +118,7 @@ class _Store:
                 if (stop and stop.is_set()) or self.is_whole():  # another run may have been faster
                     return
                 rows = np.zeros((len(indices[done]), self.shape[1]), np.float32)
-                unreadable = {}
+                unreadable: dict[int, str] = {}
                 for _ in requests[done]:
                     batch = next(batches)
                     unreadable |= {image.index: image.reason for image in batch.unreadable}
@@ -134,7 +134,7 @@ class _Store:
         with FileLock(self.file.with_suffix(".lock")):
             if not self.is_whole():
                 self.write_parts(self.parts)  # those of other nodes, if the cache is not shared
-                unreadable = {}
+                unreadable: dict[str, str] = {}
                 with replacing(self.file) as file:
                     header = {"descr": "<f4", "fortran_order": False, "shape": self.shape}
                     np.lib.format.write_array_header_1_0(file, header)

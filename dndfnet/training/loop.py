@@ -84,6 +84,8 @@ class Loop:
                 periods = upkeep.every_steps, self.saver.milestone_steps
                 scheduled = any(period and state.step % period == 0 for period in periods)
                 fault = self._fault(watchdog.examine(result, row), finished)
+                if state.step == order.total_steps:
+                    watchdog.at_the_end(row)
                 ending = finished or stopping or bool(fault)
                 if ending or overdue or scheduled:
                     self._update_statistics()

@@ -231,7 +231,7 @@ class _Shapes:
         two_passes = self.schedule == "batch" or self.network.standardizes_by_batch
         one = _FLOAT * (self.config.backbone.inputs or 0) or 3 * self.config.data.image_size**2
         size = (self.share if two_passes else self.micro_batch) * one
-        return [Need("decoded images", size, "train.batch_size, or add ranks")]
+        return [Need(f"decoded {self.config.unit}", size, "train.batch_size, or add ranks")]
 
     def traffic(self) -> int:
         """A ring all-reduce sends twice its payload, and a gather or exchange once."""

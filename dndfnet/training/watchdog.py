@@ -12,6 +12,7 @@ import numpy as np
 
 from dndfnet.config.run import Config
 from dndfnet.evaluation.tally import head_names
+from dndfnet.forest.kernels import NEGLIGIBLE
 from dndfnet.training.step import StepResult
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,11 @@ class Watchdog:
         steps_per_epoch: int,
     ) -> None:
         self.config, self.symptoms = config, symptoms
-        self._training_entropy = _entropy(training_labels)
+        # What a model scores that ignores its input and knows the training set's class shares.
+        shares = np.bincount(training_labels, minlength=held_out_labels.max() + 1)
+        surprise = -np.log(np.maximum(shares / len(training_labels), NEGLIGIBLE))
+        self._training_chance = surprise[training_labels].mean()
+        self._held_out_chance = surprise[held_out_labels].mean()
         self._held_out_labels = held_out_labels
         self._warm_up = config.train.warmup_epochs * steps_per_epoch
         self._most_at_chance = max(CHANCE_STEPS, CHANCE_EPOCHS * steps_per_epoch)
@@ -55,26 +60,37 @@ class Watchdog:
         """Given a step and its row of the log, warn of dead parts. Says why if the run is dead."""
         return self._without_gradient(result) or self._at_chance(row)
 
+    def at_the_end(self, row: dict[str, Any]) -> None:
+        """A run can be too short for the stop, and its user must still be told."""
+        if len(self._held_out_labels) >= FEWEST_HELD_OUT and all(
+            self._is_chance(row, name) for name in self._trained
+        ):
+            log.warning(f"The run has ended with no head better than chance. {self._advice()}")
+
     def _without_gradient(self, result: StepResult) -> str | None:
         symptoms, dead = self.symptoms, []
         for part in result.parts:
+            if part.gradient_norm >= NO_GRADIENT:
+                symptoms.no_gradient_in.pop(part.name, None)
             # What has fitted its samples has no gradient either, but its loss is low.
-            unfitted = result.head_losses[part.head] > self._training_entropy / 2
-            dead.append(unfitted and part.gradient_norm < NO_GRADIENT)
-            steps = symptoms.no_gradient_in.pop(part.name, 0) + 1
-            if dead[-1]:
+            elif result.head_losses[part.head] > self._training_chance / 2:
+                dead.append(part)
+                steps = symptoms.no_gradient_in.get(part.name, 0) + 1
                 symptoms.no_gradient_in[part.name] = steps
                 if steps >= STEPS_TO_WARN:
                     self._warn(part.name, f"has had no gradient in its last {steps} steps")
-        # Not reset by one step: dropout now and then jolts a saturated split.
-        symptoms.no_gradient = max(0, symptoms.no_gradient + (1 if all(dead) else -1))
+        if len(dead) == len(result.parts):
+            symptoms.no_gradient += 1
+        elif any(part.gradient_norm >= NO_GRADIENT for part in result.parts):
+            # Not reset by one step: dropout now and then jolts a saturated split.
+            symptoms.no_gradient = max(0, symptoms.no_gradient - 1)
         # A tree with uniform leaves has no gradient when it is first drawn, so one must repeat.
         repeats = max(symptoms.no_gradient_in.values(), default=0)
         if symptoms.no_gradient < STEPS_TO_STOP or repeats < STEPS_TO_WARN:
             return None
         return (
-            f"no head has had a gradient for {symptoms.no_gradient} steps, as happens when all "
-            f"samples take the same paths. {self._advice()}"
+            f"no head has had a gradient for {symptoms.no_gradient} steps, as happens when the "
+            f"features are all alike or the heads saturate. {self._advice()}"
         )
 
     def _at_chance(self, row: dict[str, Any]) -> str | None:
@@ -84,7 +100,7 @@ class Watchdog:
             return None
         for name in self._trained:
             first = since.pop(name, step)
-            if self._is_chance(row[f"held_out_top1_error/{name}"], row[f"held_out_loss/{name}"]):
+            if self._is_chance(row, name):
                 since[name] = first
                 if step - first >= self._most_at_chance / 2:
                     self._warn(name, f"has scored no better than chance since step {first}")
@@ -93,19 +109,20 @@ class Watchdog:
             return None
         return f"no head has scored better than chance since step {first}. {self._advice()}"
 
-    def _is_chance(self, top1_error: float, log_loss: float) -> bool:
+    def _is_chance(self, row: dict[str, Any], head: str) -> bool:
         """Both, as overfitting spoils the log-loss and uneven classes hide a gain in error."""
+        top1_error, log_loss = row[f"held_out_top1_error/{head}"], row[f"held_out_loss/{head}"]
         labels = self._held_out_labels
         guess = np.bincount(labels).max() / len(labels)
         luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
-        return 1 - top1_error / 100 <= guess + luck and log_loss >= 0.99 * _entropy(labels)
+        return 1 - top1_error / 100 <= guess + luck and log_loss >= 0.99 * self._held_out_chance
 
     def _advice(self) -> str:
         network = self.config.network
         if network.standardize_features or network.normalize_features:
             return (
                 "Check that the samples differ and that their labels are right; if so, try "
-                f"another train.lr than {self.config.train.lr:g}."
+                f"a tenth of train.lr={self.config.train.lr:g}, or more if the loss never moved."
             )
         return "Try network.standardize_features=true, and check the samples and their labels."
 
@@ -113,9 +130,3 @@ class Watchdog:
         if name not in self._warned:
             self._warned.add(name)
             log.warning(f"{name} {symptom}.")
-
-
-def _entropy(labels: np.ndarray) -> float:
-    """The log-loss of a model that ignores its input."""
-    shares = np.unique(labels, return_counts=True)[1] / len(labels)
-    return float(-(shares * np.log(shares)).sum())

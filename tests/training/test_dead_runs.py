@@ -89,9 +89,24 @@ def test_a_healthy_run_is_left_alone(tmp_path, overrides):
     root = write_vectors(tmp_path / "v.npz", **vector_arrays(separation=separation))
     common = [*PAPER_ON_VECTORS, root, "train.epochs=100", "train.eval_every=10"]
     output = succeed("train", *common, *overrides.split(), f"run_dir={tmp_path}/run")
-    assert "warning" not in output
+    assert "has had no" not in output and "chance since" not in output
+    assert ("ended with no head better than chance" in output) == (separation == 0)
     if "softmax" not in overrides:
         assert min(row["gradient_norm"] for row in metrics(tmp_path / "run")) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "kept", [{"train": [1, 0.03], "val": [1, 1]}, {"train": [1, 1], "val": [1, 0]}]
+)
+def test_other_class_shares_in_the_held_out_set_do_not_pass_for_chance(tmp_path, kept):
+    arrays = vector_arrays(classes=2, train=400, val=200, separation=0.9)
+    for split, shares in kept.items():
+        labels = arrays[f"y_{split}"]
+        chosen = np.random.default_rng(0).random(len(labels)) < np.take(shares, labels)
+        arrays |= {key: array[chosen] for key, array in arrays.items() if key.endswith(split)}
+    common = [*PAPER_ON_VECTORS, write_vectors(tmp_path / "v.npz", **arrays), "head=softmax"]
+    common += ["train.batch_size=800", "train.micro_batch_size=800", "train.epochs=140"]
+    assert "chance" not in succeed("train", *common, f"run_dir={tmp_path}/run")
 
 
 def test_each_level_s_crisp_splits_and_branches_in_use_match_a_direct_count(tmp_path):

@@ -114,7 +114,11 @@ def test_another_optimiser_brings_its_rate_unless_one_is_given():
 def test_run_dir_alone_extends_a_run_and_milestones_are_kept(probe, tmp_path):
     upkeep = ["checkpoint.keep_every_epochs=3", "checkpoint.every_steps=1", "train.max_steps=5"]
     succeed("train", *probe, *upkeep, f"run_dir={tmp_path}/run")
+    succeed(
+        "train", *probe, f"run_dir={tmp_path}/run", "checkpoint.every_steps=1", "train.epochs=5"
+    )
     succeed("train", f"run_dir={tmp_path}/run", "train.epochs=8")
+    assert "holds runs, and is not one" in refusal("train", f"run_dir={tmp_path}")
     steps = [int(path.stem[5:]) for path in checkpoints(tmp_path / "run")]
     assert steps == [12, 24, 31, 32]
     assert "forest.depth: was 4, now 5" in refusal(
@@ -149,6 +153,9 @@ def test_the_functions_do_what_the_commands_do_and_leave_the_caller_as_it_was(pr
     arrays = vector_arrays()
     predicted = dndfnet.load(run)(torch.tensor(arrays["x_val"]))
     assert -predicted[range(120), arrays["y_val"]].mean() == pytest.approx(result["log_loss"], 1e-4)
+    np.savez(tmp_path / "test.npz", x_val=arrays["x_val"][:50], y_val=arrays["y_val"][:50])
+    together = dndfnet.evaluate([run, control], f"data.val_root={tmp_path}/test.npz")
+    assert (len(together["runs"]), together["images"]) == (2, 50)
     with pytest.raises(UserError, match="--cfg lists them"):
         dndfnet.train("zzz=1")
     with pytest.raises(UserError, match="Vectors have no crops"):

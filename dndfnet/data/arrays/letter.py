@@ -25,13 +25,13 @@ def letter(root: str | None, split: str) -> ImageSet:
         raise UserError(f"Cannot read {path} as text ({error}). {_WHERE}") from error
     lines = []
     for number, line in enumerate(text.splitlines(), 1):
-        if line := "".join(line.split()):
-            if not _LINE.fullmatch(line):
+        if packed := "".join(line.split()):
+            if not _LINE.fullmatch(packed):
                 raise UserError(
                     f"Line {number} of {path} is not a capital letter and 16 integers from 0 to "
                     f"15, separated by commas: {line[:60]!r}. Correct it, or download it again."
                 )
-            lines.append(line.split(","))
+            lines.append(packed.split(","))
     if len(lines) != _LINES:
         raise UserError(
             f"{path} has {len(lines):,} samples, and Letter has {_LINES:,}. Download it again. "

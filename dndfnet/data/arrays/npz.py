@@ -35,7 +35,8 @@ def vectors(path: Path, split: str, cache: Path) -> ImageSet:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
-            if missing := [name for name in _ARRAYS if name not in members]:
+            missing = [name for name in _ARRAYS if name not in members]
+            if any(name.endswith(split) for name in missing):  # scoring needs only its own two
                 raise UserError(
                     f"{path} lacks {', '.join(missing)}; it has {', '.join(list(members)[:8])}. "
                     "Save it with np.savez(path, x_train=…, y_train=…, x_val=…, y_val=…)."

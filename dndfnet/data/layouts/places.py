@@ -53,7 +53,7 @@ def find_places(root: Path) -> dict[Part, Place]:
         if not root.name.lower().endswith(ARCHIVE_SUFFIXES):
             raise UserError(
                 f"{root} is not a folder, a plain .tar or a .parquet file. "
-                "If it is a compressed archive, unpack it first."
+                "If it is a compressed archive, unpack it first. Vectors must be in an .npz file."
             )
         return {"unsplit": Place(root.parent, (root.name,))}
     names = _names_in(root)
