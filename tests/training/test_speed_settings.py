@@ -111,10 +111,10 @@ def test_a_save_holds_the_state_at_its_start(tmp_path, monkeypatch, override, in
     changed, loop = threading.Event(), threading.current_thread()
     writers = []
 
-    def save_late(*arguments):
+    def save_late(*arguments, **options):
         writers.append(threading.current_thread())
         assert writers == [loop] or changed.wait(60)
-        return save_checkpoint(*arguments)
+        return save_checkpoint(*arguments, **options)
 
     monkeypatch.setattr("dndfnet.training.saving.save_checkpoint", save_late)
     weight = torch.ones(3)
