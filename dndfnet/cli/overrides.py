@@ -41,7 +41,7 @@ _MAX_SWEEP_RUNS = 1000
 def run_config(arguments: Sequence[str]) -> Config:
     """The settings of one training run."""
     overrides = parse(arguments, PATH_KEYS)
-    values = composed("config", overrides, PATH_KEYS)
+    values = _run_values(overrides)
     values["run_dir"] = values["run_dir"] or _default_run_dir(values["experiment"], overrides)
     return _with_inherited(values, overrides)
 
@@ -64,7 +64,7 @@ def sweep_configs(arguments: Sequence[str]) -> list[Config]:
     configs = {}
     for combination in combinations:
         chosen = parse(combination, PATH_KEYS)
-        values = composed("config", fixed + chosen, PATH_KEYS)
+        values = _run_values(fixed + chosen)
         folder = values["run_dir"] or _default_run_dir(f"sweep_{values['experiment']}", fixed)
         values["run_dir"] = str(Path(folder, _folder_name(map(_label, chosen))))
         configs[values["run_dir"]] = _with_inherited(values, fixed + chosen)
@@ -147,16 +147,23 @@ def checked(kind: type[S], values: dict[str, Any]) -> S:
         raise UserError("\n".join(map(_complaint, first_of_each_key.values()))) from error
 
 
+def _run_values(overrides: Sequence[Override]) -> dict[str, Any]:
+    """Another optimiser than the preset's brings its usual rate, unless a rate is given."""
+    values = composed("config", overrides, PATH_KEYS)
+    given = {override.key_or_group for override in overrides}
+    if "train.optimizer" in given and "train.lr" not in given:
+        preset = composed("config", [o for o in overrides if o.key_or_group == "experiment"], ())
+        if (chosen := values["train"]["optimizer"]) != preset["train"]["optimizer"]:
+            values["train"]["lr"] = USUAL_RATES.get(str(chosen), values["train"]["lr"])
+    return values
+
+
 def _with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
     given = {override.key_or_group: override.value() for override in overrides}
     keys = set(given)
     for group in {"cluster", "data"} & keys:
         spelt = OmegaConf.to_container(OmegaConf.load(_CONF / group / f"{given[group]}.yaml"))
         keys |= set(flatten(cast(dict, spelt))) | set(flatten(values[group], f"{group}."))
-    if "train.optimizer" in given and "train.lr" not in given:
-        preset = composed("config", [o for o in overrides if o.key_or_group == "experiment"], ())
-        if (chosen := values["train"]["optimizer"]) != preset["train"]["optimizer"]:
-            values["train"]["lr"] = USUAL_RATES.get(str(chosen), values["train"]["lr"])
     names_only_a_run = "run_dir" in given and "experiment" not in given
     experiment = None if names_only_a_run else values["experiment"]
     for key, value in inherited(RunDir(values["run_dir"]), experiment, keys).items():

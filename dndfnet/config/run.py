@@ -1,5 +1,6 @@
 """All the settings of a run, and which of them make it the run that it is."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
@@ -109,6 +110,11 @@ class Config(Settings):
 
 def is_operational(key: str) -> bool:
     return key in _OPERATIONAL or key.partition(".")[0] in _OPERATIONAL
+
+
+def as_typed(value: Any) -> str:
+    """A setting's value as an override would spell it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -128,10 +128,15 @@ class Batcher:
         self, indices: np.ndarray, out: np.ndarray, results: list[Callable[[], Failures]]
     ) -> Rendered:
         failures = {i: reason for result in results for i, reason in result().items()}
-        if not failures:
-            return Rendered(out, indices, [])
-        failed = np.isin(indices, list(failures))
-        unreadable = [
-            Unreadable(i, self.images.name(i), failures[i]) for i in indices[failed].tolist()
-        ]
-        return Rendered(out[~failed], indices[~failed], unreadable)
+        return readable_only(self.images, indices, out, failures)
+
+
+def readable_only(
+    images: ImageSet, indices: np.ndarray, samples: np.ndarray, failures: Failures
+) -> Rendered:
+    """`failures` are by index in the set."""
+    if not failures:
+        return Rendered(samples, indices, [])
+    failed = np.isin(indices, list(failures))
+    unreadable = [Unreadable(i, images.name(i), failures[i]) for i in indices[failed].tolist()]
+    return Rendered(samples[~failed], indices[~failed], unreadable)

@@ -9,7 +9,15 @@ import numpy as np
 import torch
 
 from dndfnet.config.data import DataConfig
-from dndfnet.data.batches import Batcher, Decoder, Rendered, Request, Unreadable, default_decoder
+from dndfnet.data.batches import (
+    Batcher,
+    Decoder,
+    Rendered,
+    Request,
+    Unreadable,
+    default_decoder,
+    readable_only,
+)
 from dndfnet.data.crops import View
 from dndfnet.data.image_set import ImageSet, Vectors
 from dndfnet.data.views import ViewName, require_view, view_of
@@ -74,15 +82,10 @@ def load(
 
 def _taken(images: ImageSet, vectors: Vectors, request: Request) -> Rendered:
     indices = np.array(request.indices, dtype=np.int64)
-    positions = vectors.positions[images.rows[indices]]
-    failed = np.isin(positions, list(vectors.unreadable))
-    unreadable = [
-        Unreadable(index, images.name(index), vectors.unreadable[position])
-        for index, position in zip(
-            indices[failed].tolist(), positions[failed].tolist(), strict=True
-        )
-    ]
-    return Rendered(vectors.take(images.rows[indices[~failed]]), indices[~failed], unreadable)
+    rows, known = images.rows[indices], vectors.unreadable
+    places = zip(indices.tolist(), vectors.positions[rows].tolist(), strict=True)
+    failures = {index: known[position] for index, position in places if position in known}
+    return readable_only(images, indices, vectors.take(rows), failures)
 
 
 def _decoder(

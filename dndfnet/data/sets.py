@@ -121,10 +121,10 @@ def _open_training(
         images = replace(images, classes=_names_of_numbers(images, config, classes))
     own = subsets.chosen_classes(images, config)
     if len(own) < 2:
+        hint = " data.root should be the folder that holds train/ and val/, or one folder a class."
         raise UserError(
             f"{images.index.folder} has only the class {own[0]}, and training needs two."
-            + " data.root should be the folder that holds train/ and val/, or one folder a class."
-            * (not images.vectors)
+            + ("" if images.vectors else hint)
         )
     if classes is not None:
         subsets.require_classes(images, own, classes)

@@ -1,11 +1,11 @@
 """The tables of a report. One that has no rows for this report is left out."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from dndfnet.config.run import as_typed
 from dndfnet.evaluation.published import BENCHMARKS
 from dndfnet.reports.summary import Report
 from dndfnet.reports.table import Cell, Estimate, Table
@@ -210,13 +210,11 @@ def _classes(report: Report) -> Table:
     return Table("classes", title, columns, rows, note)
 
 
-def _spelt(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _differences(report: Report) -> Table:
     settings = report["comparison"]["settings"] if report["baseline"] else {}
-    rows = [[key, _spelt(both["run"]), _spelt(both["baseline"])] for key, both in settings.items()]
+    rows = [
+        [key, as_typed(both["run"]), as_typed(both["baseline"])] for key, both in settings.items()
+    ]
     title = "Settings in which the two runs differ"
     return Table("differences", title, ["Setting", "Run", "Baseline"], rows)
 
@@ -229,7 +227,7 @@ def _departures(report: Report) -> Table:
             taken = f"{training['step']:,} of {training['total_steps']:,}"
             rows.append([run["name"], "steps taken", taken, "all"])
         rows += [
-            [run["name"], key, _spelt(both["ours"]), _spelt(both["published"])]
+            [run["name"], key, as_typed(both["ours"]), as_typed(both["published"])]
             for key, both in run["departures"].items()
         ]
     return Table(

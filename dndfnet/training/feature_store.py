@@ -19,6 +19,7 @@ import torch
 from filelock import FileLock
 
 from dndfnet.config.run import Config
+from dndfnet.data.batches import in_requests
 from dndfnet.data.image_set import ImageSet, Vectors
 from dndfnet.data.index_cache import cache_folder
 from dndfnet.data.loading import Request, load
@@ -104,9 +105,7 @@ class _Store:
             return
         size = self.config.train.micro_batch_size
         indices = [np.arange(f, min(f + _IMAGES_A_PART, len(self.images))) for f in missing]
-        requests = [
-            [Request(0, own[i : i + size]) for i in range(0, len(own), size)] for own in indices
-        ]
+        requests = [list(in_requests(own, size)) for own in indices]
         in_order = (request for own in requests for request in own)
         with (
             load(

@@ -1,9 +1,8 @@
 """The other run that a new one takes its first weights from."""
 
-import json
 from collections.abc import Sequence
 
-from dndfnet.config.run import Config, differences
+from dndfnet.config.run import Config, as_typed, differences
 from dndfnet.errors import UserError
 from dndfnet.evaluation.saved_run import SavedRun
 from dndfnet.runtime.checkpoints import Checkpoint
@@ -36,7 +35,7 @@ def starting_point(config: Config, classes: Sequence[str]) -> Checkpoint | None:
     changed = differences(source.config, config)
     if conflicts := [key for key in changed if key in keys]:
         theirs, ours = (
-            " ".join(f"{key}={_as_typed(changed[key][side])}" for key in conflicts)
+            " ".join(f"{key}={as_typed(changed[key][side])}" for key in conflicts)
             for side in (0, 1)
         )
         option = "init_from" if config.init_from else "backbone.init_from"
@@ -47,7 +46,3 @@ def starting_point(config: Config, classes: Sequence[str]) -> Checkpoint | None:
             "backbone.init_from takes only its backbone."
         )
     return source.checkpoint
-
-
-def _as_typed(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

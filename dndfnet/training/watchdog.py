@@ -17,7 +17,7 @@ from dndfnet.training.step import StepResult
 
 log = logging.getLogger(__name__)
 
-NO_GRADIENT = 1e-4  # a healthy tree's norm is 0.01 or more
+NO_GRADIENT = 1e-4
 STEPS_TO_WARN = 5
 STEPS_TO_STOP = 20
 CHANCE_STEPS, CHANCE_EPOCHS = 100, 5  # a run may stay at chance for the longer of the two
