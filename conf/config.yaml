@@ -41,6 +41,7 @@ forest:
   inputs_per: tree # node: each split has its own, as in the paper; tree: cheaper
   init_scale: 1.0 # split weights start with deviation init_scale / √split_inputs
   lr_multiplier: 10.0 # the splits' rate over train.lr
+  level_gain: 1.0 # under sgd, each level's rate over that of the one above; level 3 has the rate above
   trees_per_step: all # all, or one drawn tree of each forest
   initial_leaves: class_blocks # class_blocks or uniform
   leaf_schedule: online # epoch (Algorithm 1), batch (the paper's ImageNet run) or online
@@ -65,6 +66,7 @@ train:
   lr: 0.05
   momentum: 0.9 # β₁ for adamw and lamb
   weight_decay: 5.0e-4 # a head's is divided by its lr_multiplier
+  weight_decay_samples: null # with more training samples than this, the decay falls in proportion
   warmup_epochs: 1.0 # linear
   schedule: cosine # cosine, step or constant
   step_epochs: 8 # the step schedule multiplies the rate by step_factor this often

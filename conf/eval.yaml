@@ -1,11 +1,12 @@
 # Settings of eval.py. Where one is null, the run's own holds.
 run: runs/demo # a run directory, a checkpoint, a sweep's folder, or [A,B,C] for an ensemble
-baseline: null # a run, or [A,B,C], to compare with on the same images
+baseline: null # a run, [A,B,C] or a sweep over seeds, to compare with on the same images
 timm: null # score this pretrained timm classifier instead of a run
 checkpoint: null # the step of `run` to score; null: the newest
 crops: 1 # 1 or 10
 split: null # val or holdout; null: what training watched
 out: null # the report's folder; null: eval/ in the run
+names: null # for legends and tables, as in [Ours,Control]; the baseline's comes last
 rescore: false # ignore the stored results of an earlier pass
 
 device: auto

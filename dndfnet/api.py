@@ -12,6 +12,7 @@ import torch
 from dndfnet.cli import eval as eval_command
 from dndfnet.cli import train as train_command
 from dndfnet.cli.command import messages_on_console
+from dndfnet.cli.fair import FairSweep, is_fair
 from dndfnet.cli.overrides import eval_config, run_config
 from dndfnet.config.evaluation import MAX_RUNS
 from dndfnet.errors import UserError
@@ -23,12 +24,17 @@ Run = str | PathLike[str]
 def train(*overrides: str) -> Path:
     """Start or continue a run, as `dndfnet-train` does with these overrides. Gives its directory.
 
-    An interrupt saves the run after the present step and then raises KeyboardInterrupt. The same
-    call continues it.
+    With `sweep=fair` that is the sweep's folder. An interrupt saves the run after the present
+    step and then raises KeyboardInterrupt. The same call continues it.
     """
-    config = run_config(overrides)
+    sweep = FairSweep.of(overrides) if is_fair(overrides) else None
+    config = sweep.config if sweep else run_config(overrides)
     with _as_a_guest(), interrupt_as_stop() as stop:
-        if train_command.train_each([config], stop):
+        if sweep:
+            stopped = train_command.train_fairly(sweep, slice(None), stop)
+        else:
+            stopped = train_command.train_each([config], stop)
+        if stopped:
             raise KeyboardInterrupt(f"{config.run_dir} is saved, and the same call continues it.")
     return Path(config.run_dir)
 

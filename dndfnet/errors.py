@@ -3,3 +3,11 @@
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
+
+
+class FailedToLearn(UserError):
+    """A run diverged or died. In a search that is a trial's result, and not a fault."""
+
+
+class RunIsBusy(UserError):
+    """Another job holds the run's lock."""

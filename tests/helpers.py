@@ -14,6 +14,8 @@ import pytest
 import torch
 from PIL import Image
 
+from dndfnet.reports import figures
+
 REPOSITORY = Path(__file__).parents[1]
 
 HAS_A_GPU = torch.cuda.device_count() > 0  # is_available() would keep CUDA from forked processes
@@ -143,6 +145,29 @@ def vector_arrays(classes=4, train=50, val=30, width=12, separation=3.0, seed=0)
 def write_vectors(path, **changes):
     np.savez(path, **(vector_arrays() | changes))
     return f"data.root={path}"
+
+
+def write_chequers(path):
+    """Two classes in opposite quadrants, which no linear model can tell apart."""
+    random, arrays = np.random.default_rng(0), {}
+    for split in ("train", "val"):
+        x = random.choice([-1, 1], (300, 2)) + random.normal(0, 0.3, (300, 2))
+        arrays |= {f"x_{split}": x, f"y_{split}": (x.prod(1) > 0).astype(int)}
+    np.savez(path, **arrays)
+    return f"data.root={path}"
+
+
+@contextlib.contextmanager
+def drawn_figures():
+    """Yields the matplotlib figures of the reports that are written inside, by name."""
+    drawn, original = {}, figures.picture
+
+    def keep(name, caption, figure):
+        drawn[name] = figure
+        return original(name, caption, figure)
+
+    with mock.patch.object(figures, "picture", keep):
+        yield drawn
 
 
 # A forest on vectors, for which a step takes a millisecond.

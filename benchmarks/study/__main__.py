@@ -4,9 +4,10 @@ It can be interrupted and started again. To repeat the whole study, give a --pag
 """
 
 import argparse
+import multiprocessing
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
@@ -24,10 +25,6 @@ def study(stages: list[Stage], page: Path, workshop: Workshop | None = None, job
     """Results are kept in a folder beside the page. Without a workshop, nothing is trained."""
     results = Results(page.with_suffix(""))
 
-    def run(overrides: list[str], workshop: Workshop) -> str:
-        results.keep(overrides, run_trial(overrides, workshop))
-        return " ".join(overrides)
-
     def write_page() -> None:
         if variables := stages[0].variables:
             write_variables(page, variables)
@@ -40,12 +37,13 @@ def study(stages: list[Stage], page: Path, workshop: Workshop | None = None, job
     print(f"{len(runs) - len(missing)} of {len(runs)} runs have a result in {results.folder}.")
     if not (workshop and missing):
         return
-    print(f"Training the rest, {jobs} at a time. Their logs are in {workshop.runs}.", flush=True)
-    pool = ThreadPoolExecutor(jobs)
+    print(f"Training the rest, {jobs} at a time. Their runs are in {workshop.runs}.", flush=True)
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("forkserver"))
     try:
-        started = [pool.submit(run, each, workshop) for each in missing]
+        started = {pool.submit(run_trial, each, workshop): each for each in missing}
         for count, trial in enumerate(as_completed(started), 1):
-            print(f"{count} of {len(started)}: {trial.result()}", flush=True)
+            results.keep(started[trial], trial.result())
+            print(f"{count} of {len(started)}: {' '.join(started[trial])}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
         write_page()

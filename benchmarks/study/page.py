@@ -15,7 +15,7 @@ def write_stage(page: Path, stage: Stage, results: Results) -> None:
     rows = {" ".join(trial): [*map(results.of, stage.runs(trial))] for trial in stage.trials}
     done = {name: [*filter(None, runs)] for name, runs in rows.items() if all(runs)}
     scored = len(done) == len(rows) and not any(r["diverged"] for rs in done.values() for r in rs)
-    lines, figure = _command(stage), None
+    lines, figure = _command(stage), b""
     if not stage.seeds:
         lines += tables.trials({name: runs[0] for name, runs in rows.items()})
         if stage.compare and scored:
@@ -23,7 +23,7 @@ def write_stage(page: Path, stage: Stage, results: Results) -> None:
         curves = {name: runs[0].get("curves", {}) for name, runs in done.items()}
         curves = {name: each for name, each in curves.items() if len(each.get("step", [])) > 1}
         if 0 < len(curves) <= _MOST_CURVES:
-            figure, caption = figures.curves(curves), "Held-out error and loss by step"
+            figure = figures.curves(curves)
     elif not scored:
         by_seed = ((name, *run) for name, runs in rows.items() for run in enumerate(runs))
         lines += tables.trials({f"{name} seed={seed}": run for name, seed, run in by_seed})
@@ -31,11 +31,10 @@ def write_stage(page: Path, stage: Stage, results: Results) -> None:
         lines += [*tables.seeds(done), "", *tables.differences(done)]
         if len(next(iter(done.values()))[0]["heads"]) > 1:
             lines += ["", *tables.heads(done)]
-            figure, caption = figures.heads(done), "Top-5 error of each head and seed"
     if figure:
         plot = results.folder / f"{stage.name}.png"
-        figure.savefig(plot, dpi=100)
-        lines += ["", f"![{caption}]({plot.relative_to(page.parent)})"]
+        plot.write_bytes(figure)
+        lines += ["", f"![Held-out error and loss by step]({plot.relative_to(page.parent)})"]
     write_passage(page, f"benchmarks.study: {stage.name}", lines)
 
 

@@ -7,6 +7,7 @@ from string import Template
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from dndfnet.cli.sweeps import combinations, fixed_and_swept
 from dndfnet.errors import UserError
 
 
@@ -52,7 +53,8 @@ def read_stages(file: Path) -> dict[str, Stage]:
     variables = {name: f"[{','.join(classes)}]" for name, classes in study.classes.items()}
     stages = {}
     for name, listed in study.stages.items():
-        shared, trials = " ".join(listed.shared).split(), [*map(str.split, listed.trials)]
+        shared = " ".join(listed.shared).split()
+        trials = [trial for line in listed.trials for trial in _swept(line.split())]
         stages[name] = Stage(name, shared, trials, listed.seeds, variables, listed.compare)
         try:
             all_runs([stages[name]])
@@ -61,6 +63,15 @@ def read_stages(file: Path) -> dict[str, Stage]:
                 f"In {file}, {name} has a $ that names no `classes`: {error}"
             ) from error
     return stages
+
+
+def _swept(overrides: list[str]) -> list[list[str]]:
+    """One trial for each combination of comma-separated values, as under --multirun."""
+    _, axes = fixed_and_swept([each for each in overrides if "$" not in each])
+    return [
+        [*(each for each in overrides if each.partition("=")[0] not in axes), *chosen]
+        for chosen in combinations(axes)
+    ]
 
 
 def all_runs(stages: list[Stage]) -> list[list[str]]:

@@ -21,6 +21,7 @@ stages:
         train.eval_every=4 train.eval_train_images=0
         train.lr=0.05 train.warmup_epochs=2 train.clip_norm=5
         network.standardize_features=true forest.lr_multiplier=3 forest.init_scale=0.3
+        forest.level_gain=1
     trials:
       - head=softmax
       - forest.trees=1
@@ -64,6 +65,7 @@ stages:
     trials:
       - head=softmax
       - head=forest
+      - head=forest forest.level_gain=2
     compare: true
 
   forty_baseline:
@@ -200,3 +202,39 @@ stages:
       - head=softmax
       - head=forest
     seeds: 3
+
+  rung_25:
+    shared:
+      - &rung >-
+        experiment=paper backbone.name=resnet18 backbone.pretrained=true backbone.frozen=true
+        backbone.taps=1 data.image_size=64 data.workers=0 data.holdout_per_class=100
+        train.micro_batch_size=500 train.epochs=12 train.warmup_epochs=1 train.eval_every=3
+        train.eval_train_images=0 train.lr=0.05 forest.trees=1 forest.init_scale=0.3
+        forest.lr_multiplier=3 forest.level_gain=2
+      - data.first_classes=25 forest.depth=10 train.batch_size=2500
+    trials:
+      - forest.level_gain=1 forest.lr_multiplier=3,10,30
+      - forest.level_gain=1.4 forest.lr_multiplier=3,10
+      - forest.lr_multiplier=1,3,10
+      - forest.init_scale=0.03,1
+      - forest.level_gain=2.8 forest.lr_multiplier=1
+      - &adamw forest.level_gain=1 train.optimizer=adamw train.lr=0.002
+      - head=softmax softmax.lr_multiplier=1,3,10,30 train.weight_decay=2e-4,2e-2,1e-1
+
+  rung_50:
+    shared: [*rung, data.first_classes=50 forest.depth=11 train.batch_size=5000]
+    trials:
+      - forest.level_gain=1 forest.lr_multiplier=3,10,30
+      - forest.lr_multiplier=1,3,10
+      - forest.init_scale=0.03
+      - *adamw
+      - head=softmax softmax.lr_multiplier=3,10,30,100 train.weight_decay=2e-4,1e-1
+
+  rung_100:
+    shared: [*rung, data.first_classes=100 forest.depth=12 train.batch_size=10000]
+    trials:
+      - forest.level_gain=1 forest.lr_multiplier=3,30
+      - forest.lr_multiplier=1.5,3
+      - forest.init_scale=0.03
+      - *adamw
+      - head=softmax softmax.lr_multiplier=3,10,30 train.weight_decay=2e-4,1e-1

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from benchmarks.study.results import Result, errors_by_image
-from dndfnet.evaluation.statistics import paired, spread, welch_interval
+from dndfnet.evaluation.statistics import over_seeds, spread
 
 Seeded = Mapping[str, Sequence[Result]]
 
@@ -35,18 +35,16 @@ def seeds(rows: Seeded) -> list[str]:
 def differences(rows: Seeded) -> list[str]:
     """Each row's top-5 error less the first row's."""
     (_, control), *others = rows.items()
-    theirs = np.mean([errors_by_image(run) for run in control], axis=0)
+    theirs = np.stack([errors_by_image(run) for run in control])
     cells = {}
     for name, runs in others:
-        by_image = paired(np.mean([errors_by_image(run) for run in runs], axis=0), theirs)
+        test = over_seeds(np.stack([errors_by_image(run) for run in runs]), theirs)
+        intervals = [test.sample_interval, *([test.seed_interval] if len(control) > 1 else [])]
         cells[name] = [
-            f"{by_image.difference:+.2f}",
-            f"{by_image.difference / theirs.mean():+.0f}%" if theirs.any() else "",
-            "{:+.2f} to {:+.2f}".format(*by_image.interval),
+            f"{test.difference:+.2f}",
+            f"{test.difference / theirs.mean():+.0f}%" if theirs.any() else "",
+            *("{:+.2f} to {:+.2f}".format(*each) if each else "" for each in intervals),
         ]
-        if len(control) > 1:
-            by_seed = welch_interval(*([r["top5_error"] for r in side] for side in (runs, control)))
-            cells[name].append("{:+.2f} to {:+.2f}".format(*by_seed) if by_seed else "")
     columns = ["Top-5 error less the first row's", "Relative", "Interval over images"]
     return _table([*columns, "Interval over seeds"] if len(control) > 1 else columns, cells)
 

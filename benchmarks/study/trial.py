@@ -1,20 +1,29 @@
-"""One trial: a real run of train.py, boiled down to what the tables need."""
+"""One trial: a run of dndfnet, boiled down to what the tables need."""
 
-import json
+import logging
 import os
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.runs import REPOSITORY
+import torch
+
+import dndfnet
 from benchmarks.study.results import Result, scores, trial_id
-from dndfnet.errors import UserError
+from benchmarks.study.thousand_classes import write_thousand_classes
+from dndfnet.errors import FailedToLearn
 from dndfnet.evaluation import results as passes
 from dndfnet.runtime.metrics_log import read_metrics
 from dndfnet.runtime.run_dir import RunDir
 
-_CURVES = ("step", "loss", "gradient_norm", "held_out_loss", "held_out_top5_error")
+ON_VALIDATION, ON_THOUSAND_CLASSES = "split=val", "data.root=THOUSAND"
+_CURVES = (
+    "step",
+    "loss",
+    "gradient_norm",
+    "held_out_loss",
+    "held_out_top5_error",
+    "leaf_entropy/head0",
+)
 
 
 @dataclass(frozen=True)
@@ -29,49 +38,43 @@ class Workshop:
 
 def run_trial(overrides: list[str], workshop: Workshop) -> Result:
     """A trial that was interrupted continues from its checkpoint."""
-    run = RunDir(workshop.runs / trial_id(overrides))
-    upkeep = [f"data.root={workshop.data}", f"run_dir={run.path}", "evaluate=true"]
-    upkeep += [f"precision={workshop.precision}", "wandb.mode=disabled"]
-    command = [str(REPOSITORY / "train.py"), *overrides, *upkeep]
-    error = _call(command, run.path.with_suffix(".log"), workshop.threads)
-    diverged = error is not None and error.startswith("Training diverged")
-    dead = error is not None and error.startswith("The run is not learning")
-    if error is not None and not (diverged or dead):
-        raise UserError(f"The trial in {run.path} did not finish: {error.strip()[-500:]}")
+    torch.set_num_threads(workshop.threads)
+    logging.getLogger("dndfnet").setLevel(logging.WARNING)
+    training = [each for each in overrides if each != ON_VALIDATION]
+    run, data = RunDir(workshop.runs / trial_id(training)), workshop.data
+    if ON_THOUSAND_CLASSES in overrides:
+        write_thousand_classes(workshop.data, data := workshop.runs / "thousand_classes")
+    upkeep = [f"data.root={data}", f"run_dir={run.path}", f"precision={workshop.precision}"]
+    failure = ""
+    try:
+        dndfnet.train(*training, *upkeep, "wandb.mode=disabled")
+    except FailedToLearn as error:
+        failure = str(error)
 
     rows = list(read_metrics(run.metrics_file))
+    scored = [row for row in rows if "held_out_loss" in row]
     start = run.read_provenance()["starts"][-1]
     result = {
         **{key: start[key] for key in ("hardware", "commit", "versions", "settings")},
-        "diverged": diverged or dead,  # either way it has no scores
-        "dead": dead,
+        "diverged": bool(failure),  # or died: either way it has no scores
+        "dead": failure.startswith("The run is not learning"),
         "steps": len(rows),
-        "curves": {
-            key: [round(row[key], 4) for row in rows if "held_out_loss" in row] for key in _CURVES
-        },
+        "curves": {key: [round(row[key], 4) for row in scored if key in row] for key in _CURVES},
     }
-    if diverged or dead:
+    if failure:
         return result
-    report = json.loads((run.eval / "report.json").read_text())
-    scored = passes.Result.read(max(run.eval.glob("results/*.npz"), key=os.path.getmtime))
-    assert scored, "the report was made from it"
+    last = scored[-1]
+    if histogram := last.get("split_histogram"):
+        result["crisp"] = 100 * (histogram[0] + histogram[-1])
+    if run.read_config().backbone.frozen and training == overrides:
+        # The log has these scores, and eval.py would run the whole backbone to repeat them.
+        errors = {f"top{k}_error": last[f"held_out_top{k}_error"] for k in (1, 5)}
+        return result | errors | {"log_loss": last["held_out_loss"]}
+    report = dndfnet.evaluate(run.path, *set(overrides) - set(training))
+    newest = passes.Result.read(max(run.eval.glob("results/*.npz"), key=os.path.getmtime))
+    assert newest, "the report was made from it"
     return result | {
         "minutes": 60 * report["runs"][0]["training"]["hours"],
         "split": report["split"],
-        **scores(scored.tally, scored.about.leaves_in_use),
+        **scores(newest.tally, newest.about.leaves_in_use),
     }
-
-
-def _call(arguments: list[str], log: Path, threads: int) -> str | None:
-    """Run Python, and give its error message if it fails."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    paths = [str(REPOSITORY), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(paths)}
-    with log.open("w") as output:
-        status = subprocess.call(
-            [sys.executable, *arguments],
-            env=os.environ | environment,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-        )
-    return log.read_text().rpartition("error: ")[2] if status else None

@@ -34,6 +34,7 @@ forest:
   floor: 1.0e-5 # assumed [A]
   init_scale: 0.3 # assumed [A]
   lr_multiplier: 3.0 # assumed [A]
+  level_gain: 2.0 # assumed [A]; under one rate the deep levels hardly move
 softmax: # for head=softmax, the matched control
   lr_multiplier: 1.0 # assumed [A]
   label_smoothing: 0.0 # assumed [A]

@@ -19,12 +19,13 @@ forest:
   init_scale: 0.1
   lr_multiplier: 40.0
 softmax:
-  lr_multiplier: 3.0
+  lr_multiplier: 2.0
 train:
   epochs: 20
   batch_size: 200
   micro_batch_size: 200
-  weight_decay: 2.0e-2
+  weight_decay: 4.0e-2
+  weight_decay_samples: 5000 # the softmax's penalty is then scikit-learn's C=0.01
   eval_every: 5
 checkpoint:
   every_minutes: 10

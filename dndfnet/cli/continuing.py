@@ -15,6 +15,12 @@ _FORMER_VALUES: dict[str, dict[str, Any]] = {
         "forest.fit_from": "uniform",
         "forest.init_scale": 1.0,
         "forest.lr_multiplier": 10.0,
+        "forest.level_gain": 1.0,
+    },
+    "probe": {
+        "softmax.lr_multiplier": 3.0,
+        "train.weight_decay": 2e-2,
+        "train.weight_decay_samples": None,
     },
 }
 _VARIABLES = {f"wandb.{key}": f"WANDB_{key.upper()}" for key in ("mode", "project", "entity")}

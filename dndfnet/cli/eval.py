@@ -4,11 +4,12 @@
   dndfnet-eval run=RUN_DIR baseline=OTHER_RUN_DIR is the forest better, and how sure is that?
   dndfnet-eval run=RUN_DIR data.root=DIR crops=10 checkpoint=6500
   dndfnet-eval 'run=[A,B,C]' 'baseline=[D,E,F]'   ensembles, and the spread over their runs
-  dndfnet-eval run=SWEEP_DIR                      one table and plot for a sweep
+  dndfnet-eval run=SWEEP_DIR                      each setting's mean and spread, or a fair verdict
   dndfnet-eval timm=resnet18 data.root=DIR        a known classifier, to check the data
 
-Also: split=val|holdout, out=DIR, rescore=true, device, precision, train.micro_batch_size,
-wandb.mode, and data.val_root, val_per_class, loader, workers, cache_dir and stage_dir.
+Also: split=val|holdout, out=DIR, 'names=[Ours,Control]', rescore=true, device, precision,
+train.micro_batch_size, wandb.mode, and data.val_root, val_per_class, loader, workers, cache_dir
+and stage_dir.
 """
 
 from collections.abc import Sequence

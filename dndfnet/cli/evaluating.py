@@ -2,7 +2,7 @@
 
 import logging
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,12 @@ from dndfnet.config.run import Config
 from dndfnet.data.class_names import imagenet_classes
 from dndfnet.errors import UserError
 from dndfnet.evaluation.candidates import Candidate
-from dndfnet.evaluation.entries import Entry, score_entries
+from dndfnet.evaluation.entries import Entry, Runs, score_entries
+from dndfnet.evaluation.fit import with_training_errors
 from dndfnet.evaluation.saved_run import SavedRun
+from dndfnet.evaluation.search import Search
+from dndfnet.reports.fair import write_fair_report
+from dndfnet.reports.sides import require_names, setting_of
 from dndfnet.reports.summary import Report
 from dndfnet.reports.sweep import write_sweep_report
 from dndfnet.reports.table import Table
@@ -27,15 +31,22 @@ log = logging.getLogger(__name__)
 
 def evaluate(settings: EvalConfig, ranks: Ranks) -> Path:
     """Gives the report's folder."""
-    if not settings.timm and len(settings.run) == 1 and (runs := _runs_in(Path(settings.run[0]))):
-        return _evaluate_sweep(Path(settings.run[0]), runs, settings, ranks)
+    if not settings.timm and len(settings.run) == 1:
+        folder = Path(settings.run[0])
+        if search := ranks.on_first(lambda: Search.open(folder)):
+            return _evaluate_search(search, settings, ranks)
+        if runs := _runs_in(folder):
+            return _evaluate_sweep(folder, runs, settings, ranks)
+    require_names(settings.names, 2 if settings.baseline else 1)
     if settings.timm:
         sides = [[_timm_candidate(settings.timm, settings)]]
     else:
         sides = [[_candidate(path, settings.checkpoint, settings, ranks) for path in settings.run]]
     if settings.baseline:
-        sides.append([_candidate(path, None, settings, ranks) for path in settings.baseline])
+        sides.append(_baseline(settings, ranks))
     run, *others = score_entries(sides, settings, ranks)
+    if others:
+        run, *others = (with_training_errors(entry, ranks) for entry in (run, *others))
     folder = Path(settings.out) if settings.out else _folder_of(run)
     if not ranks.is_first:
         return folder
@@ -46,10 +57,7 @@ def evaluate(settings: EvalConfig, ranks: Ranks) -> Path:
             write_report(_folder_of(baseline), baseline, None)
         except OSError as error:
             log.warning(f"The baseline gets no report of its own: {error.strerror}.")
-    try:
-        _print(folder, *write_report(folder, run, baseline))
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Give out=DIR.") from error
+    _write(folder, lambda: write_report(folder, run, baseline, settings.names))
     directory = run.first.directory
     if folder == directory.eval and directory.config_file.exists():
         with mirrored_to_wandb(directory, run.first.config.wandb.mode):
@@ -64,23 +72,68 @@ def _runs_in(folder: Path) -> list[Path]:
     return sorted(config.parent for config in folder.glob("*/config.yaml"))
 
 
+def _baseline(settings: EvalConfig, ranks: Ranks) -> list[Candidate]:
+    """A sweep over seeds stands for the list of its runs."""
+    paths = [run for given in settings.baseline for run in _runs_in(Path(given)) or [Path(given)]]
+    candidates = [_candidate(path, None, settings, ranks) for path in paths]
+    is_a_sweep = paths != [*map(Path, settings.baseline)]
+    if is_a_sweep and len({repr(setting_of(each)) for each in candidates}) > 1:
+        raise UserError(
+            "The baseline is a sweep over more than seeds. Give the runs of one setting, "
+            "as in 'baseline=[A,B,C]'."
+        )
+    return candidates
+
+
 def _evaluate_sweep(folder: Path, runs: list[Path], settings: EvalConfig, ranks: Ranks) -> Path:
-    if settings.baseline:
-        raise UserError(f"{folder} is a sweep. To compare, give one of its runs as run=DIR.")
+    baseline = _each_alone(_baseline(settings, ranks), settings, ranks)
     entries, left_out = [], []
     for path in runs:
         try:
             candidate = _candidate(path, settings.checkpoint, settings, ranks)
-            entries += score_entries([[candidate]], settings, ranks)
+            (entry,) = score_entries([[candidate]], settings, ranks)
+            entries.append(with_training_errors(entry, ranks) if baseline else entry)
         except UserError as error:
             log.warning(str(error))
             left_out.append(path.name)
     if not entries:
         raise UserError(f"No run in {folder} could be scored; see above.")
     out = Path(settings.out) if settings.out else folder / "eval"
-    if ranks.is_first:
-        _print(out, *write_sweep_report(out, folder.name, entries, left_out))
+    against = Runs.of(baseline) if baseline else None
+    ranks.on_first(
+        lambda: _write(
+            out,
+            lambda: write_sweep_report(
+                out, folder.name, entries, left_out, against, settings.names
+            ),
+        )
+    )
     return out
+
+
+def _evaluate_search(search: Search, settings: EvalConfig, ranks: Ranks) -> Path:
+    """Only the winners' runs ever see the validation samples."""
+    if settings.baseline or settings.checkpoint:
+        raise UserError(
+            f"{search.folder} is a fair sweep, which compares its own winners at their last step. "
+            "Leave baseline and checkpoint out, or give some of its runs as 'run=[A,B,C]'."
+        )
+    require_names(settings.names, 2)
+    settings = settings.model_copy(update={"split": settings.split or "val"})
+    folders = ranks.on_first(search.finished_runs)
+    candidates = [_candidate(run, None, settings, ranks) for own in folders.values() for run in own]
+    entries = _each_alone(candidates, settings, ranks)
+    winners = [Runs.of([each for each in entries if each.head == head]) for head in folders]
+    out = Path(settings.out) if settings.out else search.folder / "eval"
+    ranks.on_first(
+        lambda: _write(out, lambda: write_fair_report(out, search, winners, settings.names))
+    )
+    return out
+
+
+def _each_alone(candidates: list[Candidate], settings: EvalConfig, ranks: Ranks) -> list[Entry]:
+    entries = score_entries([[each] for each in candidates], settings, ranks) if candidates else []
+    return [with_training_errors(entry, ranks) for entry in entries]
 
 
 def _candidate(path: str | Path, step: int | None, settings: EvalConfig, ranks: Ranks) -> Candidate:
@@ -118,7 +171,11 @@ def _folder_of(entry: Entry) -> Path:
     return folder / "ensemble" if len(entry.members) > 1 else folder
 
 
-def _print(folder: Path, report: Report, tables: Sequence[Table]) -> None:
+def _write(folder: Path, write: Callable[[], tuple[Report, Sequence[Table]]]) -> None:
+    try:
+        report, tables = write()
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Give out=DIR.") from error
     for table in tables:
         log.info(f"\n{table.text()}")
     log.info(f"\n{textwrap.fill(report['verdict'], 100, break_on_hyphens=False)}\n")

@@ -1,22 +1,22 @@
 """From Hydra overrides to checked settings."""
 
+import copy
 import difflib
 import hashlib
-import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.initialize import get_gh_backup, restore_gh_from_backup
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
@@ -35,40 +35,14 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when it is installed, and beside it in a clone.
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.with_name("conf")
 _GROUPS = ("experiment", "cluster", "data")
-_MAX_SWEEP_RUNS = 1000
 
 
 def run_config(arguments: Sequence[str]) -> Config:
     """The settings of one training run."""
     overrides = parse(arguments, PATH_KEYS)
-    values = _run_values(overrides)
-    values["run_dir"] = values["run_dir"] or _default_run_dir(values["experiment"], overrides)
-    return _with_inherited(values, overrides)
-
-
-def sweep_configs(arguments: Sequence[str]) -> list[Config]:
-    """One run for each combination of comma-separated values, in folders side by side."""
-    overrides = parse(arguments, PATH_KEYS)
-    fixed = [override for override in overrides if not override.is_sweep_override()]
-    try:
-        axes = [
-            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-            for override in overrides
-            if override.is_sweep_override()
-        ]
-    except HydraException as error:
-        raise UserError(f"Cannot sweep: {error}") from error
-    combinations = list(itertools.islice(itertools.product(*axes), _MAX_SWEEP_RUNS + 1))
-    if len(combinations) > _MAX_SWEEP_RUNS:
-        raise UserError(f"A sweep can have at most {_MAX_SWEEP_RUNS} runs. List fewer values.")
-    configs = {}
-    for combination in combinations:
-        chosen = parse(combination, PATH_KEYS)
-        values = _run_values(fixed + chosen)
-        folder = values["run_dir"] or _default_run_dir(f"sweep_{values['experiment']}", fixed)
-        values["run_dir"] = str(Path(folder, _folder_name(map(_label, chosen))))
-        configs[values["run_dir"]] = _with_inherited(values, fixed + chosen)
-    return list(configs.values())
+    values = run_values(overrides)
+    values["run_dir"] = values["run_dir"] or default_run_dir(values["experiment"], overrides)
+    return with_inherited(values, overrides)
 
 
 def eval_config(arguments: Sequence[str]) -> EvalConfig:
@@ -113,18 +87,28 @@ def composed(
     config_name: str, overrides: Sequence[Override], path_keys: Collection[str]
 ) -> dict[str, Any]:
     """Plain values from a config in conf/, with paths made absolute."""
+    groups = _GROUPS if config_name == "config" else ()
+    plain = [o for o in overrides if o.type is OverrideType.CHANGE and o.key_or_group not in groups]
+    try:
+        for override in overrides:
+            _require_known(override, _known_keys(config_name), groups)
+        others = tuple(str(each.input_line) for each in overrides if each not in plain)
+        config = copy.deepcopy(_presets(config_name, others))
+        for override in plain:
+            OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+        for key in path_keys:
+            if (path := OmegaConf.select(config, key)) is not None:
+                OmegaConf.update(config, key, _absolute(path))
+        return cast(dict, OmegaConf.to_container(config, resolve=True))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(" ".join(str(error.__cause__ or error).splitlines()[:2])) from error
+
+
+@lru_cache
+def _presets(config_name: str, overrides: tuple[str, ...]) -> DictConfig:
+    """Composing takes a tenth of a second, which a sweep would pay for each of its runs."""
     with _our_hydra():
-        try:
-            known = _known_keys(config_name)
-            for override in overrides:
-                _require_known(override, known, _GROUPS if config_name == "config" else ())
-            config = compose(config_name, [str(override.input_line) for override in overrides])
-            for key in path_keys:
-                if (path := OmegaConf.select(config, key)) is not None:
-                    OmegaConf.update(config, key, _absolute(path))
-            return cast(dict, OmegaConf.to_container(config, resolve=True))
-        except (HydraException, OmegaConfBaseException) as error:
-            raise UserError(" ".join(str(error.__cause__ or error).splitlines()[:2])) from error
+        return compose(config_name, list(overrides))
 
 
 @contextmanager
@@ -147,7 +131,7 @@ def checked(kind: type[S], values: dict[str, Any]) -> S:
         raise UserError("\n".join(map(_complaint, first_of_each_key.values()))) from error
 
 
-def _run_values(overrides: Sequence[Override]) -> dict[str, Any]:
+def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
     """Another optimiser than the preset's brings its usual rate, unless a rate is given."""
     values = composed("config", overrides, PATH_KEYS)
     given = {override.key_or_group for override in overrides}
@@ -158,7 +142,7 @@ def _run_values(overrides: Sequence[Override]) -> dict[str, Any]:
     return values
 
 
-def _with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
+def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
     given = {override.key_or_group: override.value() for override in overrides}
     keys = set(given)
     for group in {"cluster", "data"} & keys:
@@ -174,7 +158,7 @@ def _with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Co
 
 @cache
 def _known_keys(config_name: str) -> list[str]:
-    return list(flatten(cast(dict, OmegaConf.to_container(compose(config_name)))))
+    return list(flatten(cast(dict, OmegaConf.to_container(_presets(config_name, ())))))
 
 
 def _key(problem: Any) -> str:
@@ -207,6 +191,7 @@ def _require_known(override: Override, known: Collection[str], groups: Collectio
         similar = [name for name in known if key in name.split(".")][:3]
         similar = similar or difflib.get_close_matches(key, known, 2)
         flag = "dndfnet-train --cfg" if groups else "dndfnet-eval --help"
+        flag = "conf/sweep/fair.yaml" if key.startswith("sweep.") else flag
         hint = f"Did you mean {' or '.join(similar)}?" if similar else f"{flag} lists them."
         raise UserError(f"There is no setting named {key}. {hint}")
 
@@ -217,25 +202,25 @@ def _absolute(path: Any) -> Any:
     return str(Path(str(path)).expanduser().absolute())
 
 
-def _default_run_dir(experiment: str, overrides: Sequence[Override]) -> str:
+def default_run_dir(experiment: str, overrides: Sequence[Override]) -> str:
     """The same for every rank and every restart, and different for another configuration."""
     labels = [
-        _label(override)
+        label(override)
         for override in overrides
         if (key := override.key_or_group) == "data.root"
         or not (key == "experiment" or key in ADJUSTABLE or is_operational(key))
     ]
-    return str(Path("runs", _folder_name([experiment, *sorted(labels)])).absolute())
+    return str(Path("runs", folder_name([experiment, *sorted(labels)])).absolute())
 
 
-def _label(override: Override) -> str:
+def label(override: Override) -> str:
     key, value = override.key_or_group, override.value()
     if key == "data.root":
         return Path(str(value)).resolve().name
     return f"{key}-{value}"
 
 
-def _folder_name(labels: Iterable[str]) -> str:
+def folder_name(labels: Iterable[str]) -> str:
     name = "_".join(labels)
     safe = re.sub(r"[^\w.+-]+", "-", name, flags=re.ASCII)[:120]
     return (

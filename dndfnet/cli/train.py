@@ -6,6 +6,7 @@
   dndfnet-train experiment=tiny data.root=DIR head=softmax        its matched control
   dndfnet-train experiment=probe data.root=DIR    a head on a pretrained backbone, or on FILE.npz
   dndfnet-train run_dir=RUN train.epochs=20       go on with a run, under its own settings
+  dndfnet-train --multirun sweep=fair experiment=probe data.root=DIR      tune and compare the heads
 
 Arguments are Hydra overrides. Experiments: demo, tiny, modern, paper, baseline, probe,
 letter and mnist.
@@ -20,13 +21,16 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from threading import Event
 from typing import TYPE_CHECKING
 
 import yaml
 
 from dndfnet.cli.command import STOPPED, run_command
-from dndfnet.cli.overrides import eval_config, run_config, sweep_configs
+from dndfnet.cli.fair import HEADS, FairSweep, is_fair
+from dndfnet.cli.overrides import eval_config, run_config
+from dndfnet.cli.sweeps import sweep_configs
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 from dndfnet.runtime.signals import listen_for_stop
@@ -46,7 +50,18 @@ def _train(arguments: Sequence[str]) -> int:
     flags = [argument for argument in arguments if argument.startswith("-")]
     # Hydra's own spelling is `--cfg job`.
     overrides = [argument for argument in arguments if argument not in (*flags, "job")]
-    configs = _chosen_runs(flags, overrides)
+    part = _part(flags)
+    if is_fair(overrides):
+        sweep = FairSweep.of(overrides)
+        if "--cfg" not in flags:
+            return train_fairly(sweep, part, stop)
+        with suppress(UserError):  # the data may be out of this node's reach
+            sweep = sweep.with_holdout()
+        configs = [config for head in HEADS for config in sweep.trials(head)][part]
+    elif {"--multirun", "-m"} & set(flags):
+        configs = sweep_configs(overrides)[part]
+    else:
+        configs = [run_config(overrides)][part]
     if "--cfg" in flags:
         settings = [config.model_dump(mode="json") for config in configs]
         yaml.safe_dump_all(settings, sys.stdout, sort_keys=False, allow_unicode=True)
@@ -54,15 +69,14 @@ def _train(arguments: Sequence[str]) -> int:
     return train_each(configs, stop) if configs else 0
 
 
-def _chosen_runs(flags: Sequence[str], overrides: Sequence[str]) -> list[Config]:
+def _part(flags: Sequence[str]) -> slice:
     part = slice(None)
     for flag in flags:
         if match := re.fullmatch(r"--part=(\d+)/([1-9]\d*)", flag):
             part = slice(int(match[1]), None, int(match[2]))
         elif flag not in ("--cfg", "--multirun", "-m"):
             raise UserError(f"There is no option {flag}. Settings are given as key=value.")
-    is_sweep = {"--multirun", "-m"} & set(flags)
-    return (sweep_configs(overrides) if is_sweep else [run_config(overrides)])[part]
+    return part
 
 
 def train_each(configs: Sequence[Config], stop: Event) -> int:
@@ -79,10 +93,7 @@ def train_each(configs: Sequence[Config], stop: Event) -> int:
                 more_to_do = config.evaluate or config is not configs[-1]
                 if not finished or (more_to_do and ranks.any(stop.is_set())[0]):
                     return STOPPED
-                if config.evaluate:
-                    _evaluate(config, ranks)
-                else:
-                    log.info(f"To score it: dndfnet-eval {shlex.quote(f'run={config.run_dir}')}")
+                _evaluate_or_say_how(config, ranks)
             except UserError as error:
                 if len(configs) == 1:
                     raise
@@ -93,7 +104,40 @@ def train_each(configs: Sequence[Config], stop: Event) -> int:
     return 0
 
 
-def _evaluate(config: Config, ranks: "Ranks") -> None:
+def train_fairly(sweep: FairSweep, part: slice, stop: Event) -> int:
+    """Gives the exit status."""
+    from dndfnet.data.sets import open_images
+    from dndfnet.runtime.ranks import join_ranks
+    from dndfnet.training.tuning import Stopped, Tuner, begin_search
+
+    with join_ranks(sweep.config.device, sweep.config.cluster.timeout_minutes) as ranks:
+        sweep = sweep.with_holdout()
+        width = open_images(sweep.config.data, "train").width
+        trials = ranks.on_first(
+            lambda: {h: [each.for_vectors(width) for each in sweep.trials(h)] for h in HEADS}
+        )
+        tuned = {head: sweep.tuned(head) for head in HEADS}
+        search = ranks.on_first(lambda: begin_search(trials, tuned, sweep.seeds))
+        log.info(
+            f"A fair sweep in {sweep.folder}: {len(trials[HEADS[0]])} trials of each head on a "
+            f"hold-out of {search.plan.holdout_per_class} a class, and then {len(sweep.seeds)} "
+            "seeds of each winner."
+        )
+        try:
+            complete = Tuner(search, trials, ranks, stop).run(part)
+        except Stopped:
+            return STOPPED
+        if complete and sweep.config.evaluate and ranks.any(stop.is_set())[0]:
+            return STOPPED
+        if complete:
+            _evaluate_or_say_how(sweep.config, ranks)
+    return 0
+
+
+def _evaluate_or_say_how(config: Config, ranks: "Ranks") -> None:
+    if not config.evaluate:
+        log.info(f"To score it: dndfnet-eval {shlex.quote(f'run={config.run_dir}')}")
+        return
     from dndfnet.cli.evaluating import evaluate
 
     # The data may have moved since the last checkpoint was saved.

@@ -12,10 +12,11 @@ PATH_KEYS = {"run", "baseline", "out", *(f"data.{key}" for key in data.PATH_KEYS
 MAX_RUNS = 100
 
 
-def _listed(paths: Any) -> Any:
-    return [] if paths is None else [paths] if isinstance(paths, str) else paths
+def _listed(given: Any) -> Any:
+    return [] if given is None else given if isinstance(given, list | tuple) else [given]
 
 
+Name = Annotated[str, Field(min_length=1, max_length=100)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(max_length=MAX_RUNS)]
 
 
@@ -27,6 +28,7 @@ class EvalConfig(Settings):
     crops: Literal[1, 10]
     split: Literal["val", "holdout"] | None
     out: str | None
+    names: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
     rescore: bool
     device: Device
     precision: Precision | None

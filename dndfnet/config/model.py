@@ -56,6 +56,7 @@ class ForestConfig(Settings):
     inputs_per: Literal["node", "tree"]
     init_scale: PositiveFloat
     lr_multiplier: PositiveFloat
+    level_gain: Annotated[float, Field(ge=1, le=4)] = 1.0
     trees_per_step: Literal["one", "all"]
     initial_leaves: Literal["class_blocks", "uniform"]
     leaf_schedule: Literal["epoch", "batch", "online"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, model_validator
@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from dndfnet.config import data
 from dndfnet.config.base import Settings
 from dndfnet.config.data import DataConfig
+from dndfnet.config.limits import MAX_TREES
 from dndfnet.config.model import BackboneConfig, ForestConfig, NetworkConfig, SoftmaxConfig
 from dndfnet.config.training import CheckpointConfig, ClusterConfig, TrainConfig, WandbConfig
 from dndfnet.errors import UserError
@@ -53,6 +54,21 @@ _OPERATIONAL = {
 }
 # These can alter the result, but a run may go on with other values; its provenance says so.
 ADJUSTABLE = {"precision", "train.epochs", "train.micro_batch_size"}
+
+# Settings that have an effect only while another has one of these values.
+_ONLY_WITH: dict[str, tuple[str, Container[Any]]] = {
+    "backbone.batch_norm": ("backbone.name", {"googlenet"}),
+    "data.min_crop_area": ("data.train_crop", {"random"}),
+    "forest.fit_from": ("forest.leaf_schedule", {"epoch", "batch"}),
+    "forest.leaf_iterations": ("forest.leaf_schedule", {"epoch", "batch"}),
+    "forest.online_decay": ("forest.leaf_schedule", {"online"}),
+    "forest.online_refresh": ("forest.leaf_schedule", {"online"}),
+    "forest.trees_per_step": ("forest.trees", range(2, MAX_TREES + 1)),
+    "network.predict": ("backbone.taps", {3}),
+    "network.star_links": ("backbone.taps", {3}),
+    "train.step_epochs": ("train.schedule", {"step"}),
+    "train.step_factor": ("train.schedule", {"step"}),
+}
 
 
 class Config(Settings):
@@ -100,12 +116,25 @@ class Config(Settings):
 
     def substance(self) -> dict[str, Any]:
         """The settings that shape the result, by dotted key."""
-        unused_heads = tuple(f"{name}." for name in get_args(HeadName) if name != self.head)
         return {
             key: value
             for key, value in flatten(self.model_dump(mode="json")).items()
-            if not is_operational(key) and not key.startswith(unused_heads)
+            if not is_operational(key) and not self._is_another_heads(key)
         }
+
+    def idle_keys(self) -> set[str]:
+        """The settings that the others leave without any effect."""
+        values = flatten(self.model_dump())
+        switched_off = {key for key, (by, on) in _ONLY_WITH.items() if values[by] not in on}
+        return switched_off | set(filter(self._is_another_heads, values))
+
+    def effective(self) -> dict[str, Any]:
+        """All settings but the idle ones, by dotted key."""
+        idle = self.idle_keys()
+        return {k: v for k, v in flatten(self.model_dump(mode="json")).items() if k not in idle}
+
+    def _is_another_heads(self, key: str) -> bool:
+        return key.partition(".")[0] in set(get_args(HeadName)) - {self.head}
 
 
 def is_operational(key: str) -> bool:

@@ -34,6 +34,7 @@ class Candidate:
     digest: str  # of the weights
     build: Callable[[torch.device], Classifier]
     training: Training | None  # None for a timm classifier
+    training_errors: dict[int, float] | None = None  # top-k, once `with_training_errors` has them
 
     @classmethod
     def of(cls, saved: SavedRun, config: Config) -> "Candidate":
@@ -50,6 +51,10 @@ class Candidate:
         )
         digest = saved.checkpoint.digest
         return cls(saved.directory, config, saved.classes, digest, saved.network, training)
+
+    @property
+    def trained_with(self) -> Config:
+        return (self.training or self).config
 
     @property
     def name(self) -> str:

@@ -46,6 +46,11 @@ class Outcomes:
 
     def calibration_error(self) -> float:
         """The expected gap between confidence and accuracy, per cent, over equal-width bins."""
+        samples, confidence, hits = self.by_confidence()
+        return 100 * float(np.abs(confidence - hits).sum() / samples.sum())
+
+    def by_confidence(self) -> np.ndarray:
+        """Each bin's samples, their summed confidence and their top-1 hits: [3, bins]."""
         bins = np.clip(np.ceil(self.confidence * CALIBRATION_BINS), 1, CALIBRATION_BINS)
-        gaps = np.bincount(bins.astype(int), self.confidence - (1 - self.errors(1)))
-        return 100 * float(np.abs(gaps).sum() / len(bins))
+        weights = np.ones(len(bins)), self.confidence, 1 - self.errors(1)
+        return np.stack([np.bincount(bins.astype(int) - 1, w, CALIBRATION_BINS) for w in weights])

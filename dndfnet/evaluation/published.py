@@ -91,6 +91,10 @@ class Benchmark:
     classes: int
     class_sizes: tuple[int, ...] | None = None  # tells the test set from others of its shape
 
+    def deciding_k(self, classes: int) -> int:
+        """As in the paper, unless five guesses would cover a quarter of the classes or more."""
+        return self.k if classes > 20 else 1
+
 
 IMAGENET = Benchmark(
     name="ImageNet",

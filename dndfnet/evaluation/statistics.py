@@ -1,9 +1,9 @@
 """How sure an error or a difference is. Errors are per cent, and intervals are at 95%."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 
@@ -50,14 +50,47 @@ def paired(ours: np.ndarray, theirs: np.ndarray) -> Paired:
     return Paired(mean, interval, only_ours, only_theirs, p)
 
 
-def spread(errors: Sequence[float]) -> tuple[float, float]:
+@dataclass(frozen=True)
+class OverSeeds:
+    difference: float  # of the mean errors, ours less theirs
+    seed_interval: tuple[float, float] | None  # for these very samples; None without any spread
+    sample_interval: tuple[float, float]  # for these very models
+    interval: tuple[float, float]  # for other seeds and other samples
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval[0] * self.interval[1] > 0
+
+
+def over_seeds(ours: np.ndarray, theirs: np.ndarray) -> OverSeeds:
+    """From each run's error on each sample, [runs, samples].
+
+    Seeds of a convex model hardly differ, and any luck in the choice of samples would then pass
+    for a clear difference. So the two margins are added, in quadrature as Zou and Donner do.
+    """
+    by_sample = paired(ours.mean(0), theirs.mean(0))
+    by_seed = None
+    if min(len(ours), len(theirs)) > 1:
+        by_seed = welch_interval(100 * ours.mean(1), 100 * theirs.mean(1))
+    gap = by_sample.difference
+    below, above = np.hypot(np.subtract(by_sample.interval, gap), np.subtract(by_seed or gap, gap))
+    interval = max(float(gap - below), -100.0), min(float(gap + above), 100.0)
+    return OverSeeds(gap, by_seed, by_sample.interval, interval)
+
+
+def spread(errors: ArrayLike) -> tuple[float, float]:
     """The mean and the sample standard deviation of several runs' errors."""
-    return float(np.mean(errors)), float(np.std(errors, ddof=1))
+    errors = np.asarray(errors)
+    return float(errors.mean()), float(errors.std(ddof=1))
 
 
-def welch_interval(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float] | None:
+def welch_interval(ours: ArrayLike, theirs: ArrayLike) -> tuple[float, float] | None:
     """For the difference between two sets of runs. None if neither set has any spread."""
-    if not (np.ptp(ours) or np.ptp(theirs)):
+    sides = np.asarray(ours), np.asarray(theirs)
+    variances = np.array([side.var(ddof=1) / len(side) for side in sides])
+    if variances.sum() < 1e-20:
         return None
-    low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval()
+    freedom = variances.sum() ** 2 / (variances**2 / [len(side) - 1 for side in sides]).sum()
+    gap = sides[0].mean() - sides[1].mean()
+    low, high = stats.t.interval(0.95, freedom, gap, np.sqrt(variances.sum()))
     return float(low), float(high)

@@ -14,6 +14,9 @@ from dndfnet.forest.forest import Forest
 from dndfnet.forest.tree import Tree, Watcher
 from dndfnet.models.googlenet import caffe_xavier
 
+# Not the root, so that an lr_multiplier that suits a shallow tree means about the same at any gain.
+_LEVEL_AT_THE_PLAIN_RATE = 3
+
 
 class Head(nn.Module, ABC):
     lr_multiplier: float
@@ -49,6 +52,9 @@ class Head(nn.Module, ABC):
     def accumulate_within(self, step: ExitStack) -> None:
         """Prepare for a step's micro-batches. The gradients are complete once `step` closes."""
 
+    def precondition(self) -> None:
+        """Rescale the summed and clipped gradients, just before the update."""
+
 
 class SoftmaxHead(Head):
     def __init__(self, width: int, classes: int, config: SoftmaxConfig) -> None:
@@ -76,7 +82,19 @@ def forest_sizes(trees: int) -> list[int]:
     return sorted(set(map(int, sizes)))
 
 
+def level_rates(depth: int, gain: float) -> Tensor:
+    """Each split's rate, relative to the forest's.
+
+    A node's gradient is a sum over the samples that reach it, so it halves with each level. A
+    gain of 2 makes up for that, and one setting then suits every depth.
+    """
+    levels = torch.cat([torch.full((2**level,), float(level)) for level in range(depth)])
+    return gain ** (levels - _LEVEL_AT_THE_PLAIN_RATE)
+
+
 class ForestHead(Head):
+    level_rates: Tensor | None
+
     def __init__(self, width: int, classes: int, config: ForestConfig) -> None:
         super().__init__()
         self.lr_multiplier = config.lr_multiplier
@@ -96,6 +114,8 @@ class ForestHead(Head):
             kernel=config.kernel,
         )
         self.drawn = 0
+        rates = level_rates(config.depth, config.level_gain) if config.level_gain != 1 else None
+        self.register_buffer("level_rates", rates, persistent=False)
 
     @property
     def trees(self) -> list[Tree]:
@@ -127,6 +147,12 @@ class ForestHead(Head):
             # Dense matrices for all trees at once would not fit, so those are made when needed.
             if self.draws_one_tree or tree.splits.mask is None:
                 step.enter_context(tree.splits.held())
+
+    def precondition(self) -> None:
+        if self.level_rates is not None:
+            for tree in self.active_trees:
+                cast(Tensor, tree.splits.weight.grad).mul_(self.level_rates[:, None])
+                cast(Tensor, tree.splits.bias.grad).mul_(self.level_rates)
 
 
 # Each is built from its width, the number of classes, and the group of settings of its name.

@@ -1,155 +1,151 @@
-"""The paper's figures 3, 4 and 5 from a run's log, and the error against the number of trees."""
+"""The paper's figures 3, 4 and 5, the losses, a reliability diagram, and error against trees."""
 
-import io
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
-from dndfnet.evaluation.candidates import Candidate
-from dndfnet.reports.summary import Report
-from dndfnet.reports.verdict import deciding_k
-from dndfnet.runtime.metrics_log import read_metrics
+from dndfnet.evaluation.entries import Runs
+from dndfnet.evaluation.tally import head_names
+from dndfnet.reports.curves import TRAINING_LOSS, Curve, History, history
+from dndfnet.reports.sides import Side
+from dndfnet.reports.style import COLOURS, Picture, add_legend, picture, styled
 
-History = list[dict[str, Any]]
-
-# Okabe and Ito's colours, which readers with colour blindness can tell apart.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
-_STYLE: Any = {
-    "axes.prop_cycle": cycler(color=COLOURS),
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e8e8e8",
-    "legend.frameon": False,
-    "legend.fontsize": 9,
-    "lines.markersize": 3.5,
-    "pdf.fonttype": 42,
-    "text.parse_math": False,
-}
-_MOST_MARKERS = 30
+_FEWEST_IN_A_BIN = 5
 
 
 @dataclass(frozen=True)
-class Picture:
-    name: str  # of its files
-    caption: str
-    png: bytes
-    pdf: bytes
+class _Series:
+    label: str
+    runs: Runs
+    histories: list[History]
+    colour: str
+
+    def curve(self, key: str) -> Curve:
+        return Curve.of(self.histories, key)
+
+    @property
+    def heads(self) -> dict[str, str]:
+        """The paper's names for the forests at its three taps."""
+        names = head_names(self.runs.first.config.backbone.taps)
+        if len(names) == 1:
+            return {names[0]: self.label}
+        stem = "dNDF" if self.runs.head == "forest" else "Softmax"
+        return {name: stem + number for name, number in zip(names, "₀₁₂", strict=True)}
 
 
-@contextmanager
-def styled(width: float = 4.8) -> Iterator[Figure]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield Figure(figsize=(width, 3.3), layout="constrained")
-
-
-def picture(name: str, caption: str, figure: Figure) -> Picture:
-    png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=170)
-    figure.savefig(pdf, format="pdf")
-    return Picture(name, caption, png.getvalue(), pdf.getvalue())
-
-
-def report_figures(report: Report, run: Candidate, baseline: Candidate | None) -> list[Picture]:
-    ours, theirs = _history(run), _history(baseline)
-    k = deciding_k(report)
-    of_forests = [row for row in ours if "split_histogram" in row]
-    drawings: list[tuple[str, str, Any, Any]] = [
-        (
-            "error_by_epoch",
-            f"Top-{k} error as training went, as in the paper's figure 5.",
-            _errors,
-            ours and (ours, theirs, k),
-        ),
-        (
-            "split_outputs",
-            "The outputs of all splits on held-out images, as in the paper's figure 3.",
-            _split_outputs,
-            of_forests,
-        ),
-        (
-            "leaf_entropy",
-            "Mean entropy of up to 1,024 leaves a tree, as in the paper's figure 4.",
-            _leaf_entropy,
-            of_forests,
-        ),
-        (
-            "error_by_trees",
-            "Error when only the first trees of each forest vote.",
-            _by_trees,
-            report["by_trees"],
-        ),
+def report_figures(sides: Sequence[Side], in_detail: bool = True) -> list[Picture]:
+    """Up to six sides. `in_detail` adds training errors, and the first side's heads and trees."""
+    series = [
+        _Series(side.label, side.runs, [*map(history, side.runs.members)], colour)
+        for side, colour in zip(sides, COLOURS, strict=False)
     ]
+    forest = [each for each in series if each.runs.head == "forest"][: int(in_detail)]
+    k, unit = sides[0].runs.k, sides[0].runs.first.config.unit
+    several = any(len(side.runs.members) > 1 for side in sides)
+    band = " Lines are means over the runs, in bands of one standard deviation." if several else ""
+    drawings: dict[str, tuple[str, Callable[[Axes], None]]] = {
+        "error_by_epoch": (
+            f"Top-{k} error on the {unit} that training watched, as in the paper's figure 5.{band}",
+            lambda axes: _errors(axes, series, k, in_detail),
+        ),
+        "loss_by_epoch": (
+            "Held-out log-loss, and the mean loss of the trees or layers that trained, with any "
+            f"dropout and label smoothing.{band}",
+            lambda axes: _losses(axes, series),
+        ),
+        "reliability": (
+            f"Top-1 accuracy against confidence, in bins of at least {_FEWEST_IN_A_BIN} {unit}. "
+            "A model below the diagonal is overconfident.",
+            lambda axes: _reliability(axes, series),
+        ),
+    }
+    if forest:
+        drawings |= {
+            "split_outputs": (
+                f"The outputs of all splits on held-out {unit}, as in the paper's figure 3.",
+                lambda axes: _split_outputs(axes, forest[0]),
+            ),
+            "leaf_entropy": (
+                f"Mean entropy of up to 1,024 leaves a tree, as in the paper's figure 4.{band}",
+                lambda axes: _leaf_entropy(axes, forest[0]),
+            ),
+            "error_by_trees": (
+                "Error when only the first trees of each forest vote.",
+                lambda axes: _by_trees(axes, forest[0], k),
+            ),
+        }
     pictures = []
-    for name, caption, draw, data in drawings:
-        if data:
-            with styled() as figure:
-                draw(figure.subplots(), data)
-                figure.axes[0].legend()
+    for name, (caption, draw) in drawings.items():
+        with styled() as figure:
+            draw(axes := figure.subplots())
+            if axes.has_data():
+                add_legend(figure)
                 pictures.append(picture(name, caption, figure))
     return pictures
 
 
-def _history(candidate: Candidate | None) -> History:
-    if candidate is None or candidate.training is None:
-        return []
-    rows = read_metrics(candidate.directory.metrics_file)
-    return [r for r in rows if "held_out_loss" in r and r["step"] <= candidate.training.step]
-
-
-def _curve(axes: Axes, rows: History, key: str, label: str, **style: Any) -> None:
-    if rows := [row for row in rows if key in row]:
-        epochs, values = [row["epoch"] for row in rows], [row[key] for row in rows]
-        marker = "o" if len(rows) <= _MOST_MARKERS else None
-        axes.plot(epochs, values, label=label, marker=marker, **style)
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-
-
-def _head_curves(axes: Axes, rows: History, prefix: str, **style: Any) -> None:
-    for key in rows[-1]:
-        if key.startswith(f"{prefix}/head"):
-            _curve(axes, rows, key, key.partition("/")[2], **style)
-
-
-def _errors(axes: Axes, data: tuple[History, History, int]) -> None:
-    ours, theirs, k = data
+def _errors(axes: Axes, series: Sequence[_Series], k: int, in_detail: bool) -> None:
     error = f"held_out_top{k}_error"
-    _head_curves(axes, ours, error, linewidth=1)
-    _curve(axes, ours, f"{error}/mean", "mean", color="black")
-    _curve(axes, ours, f"train_top{k}_error", "training samples", color="grey", linestyle=":")
-    _curve(axes, theirs, error, "baseline", color=COLOURS[5], linestyle="--")
+    for each in series:
+        each.curve(error).draw(axes, each.label, color=each.colour, zorder=3)
+        if in_detail:
+            training = each.curve(f"train_top{k}_error")
+            training.draw(axes, f"{each.label}, training", color=each.colour, linestyle=":")
+    if in_detail and len(heads := series[0].heads) > 1:
+        for (name, label), colour in zip(heads.items(), COLOURS[2:], strict=False):
+            series[0].curve(f"{error}/{name}").draw(axes, label, color=colour, linewidth=1)
     axes.set(xlabel="Epoch", ylabel=f"Top-{k} error (%)", ylim=(0, None))
 
 
-def _split_outputs(axes: Axes, rows: History) -> None:
-    epochs = np.array([row["epoch"] for row in rows])
+def _losses(axes: Axes, series: Sequence[_Series]) -> None:
+    for each in series:
+        each.curve("held_out_loss").draw(axes, each.label, color=each.colour)
+        each.curve(TRAINING_LOSS).draw(
+            axes, f"{each.label}, training", color=each.colour, linestyle=":", marker=None
+        )
+    axes.set(xlabel="Epoch", ylabel="Log-loss (nats)", ylim=(0, None))
+
+
+def _reliability(axes: Axes, series: Sequence[_Series]) -> None:
+    axes.plot([0, 100], [0, 100], color="grey", linewidth=0.8, linestyle="--")
+    for each in series:
+        tallies = [result.tally.prediction.by_confidence() for result in each.runs.member_results]
+        bins = np.mean(tallies, axis=0)
+        samples, confidence, hits = bins[:, bins[0] >= _FEWEST_IN_A_BIN]
+        shares = 100 * confidence / samples, 100 * hits / samples
+        axes.plot(*shares, "o-", color=each.colour, gid=each.label, clip_on=False)
+    axes.set(xlabel="Confidence (%)", ylabel="Accuracy (%)", xlim=(0, 100), ylim=(0, 100))
+
+
+def _split_outputs(axes: Axes, series: _Series) -> None:
+    curve = series.curve("split_histogram")
+    epochs = np.array(curve.epochs)
     # The paper shows a tenth, half and all of its epochs.
-    for index in sorted({int(np.abs(epochs - s * epochs[-1]).argmin()) for s in (0.1, 0.5, 1)}):
-        shares = 100 * np.array(rows[index]["split_histogram"])
-        edges = np.linspace(0, 1, len(shares) + 1)
-        axes.stairs(shares, edges, label=f"epoch {epochs[index]:.4g}", linewidth=1.6, baseline=None)
+    for share in (0.1, 0.5, 1) if curve.epochs else ():
+        index = int(np.abs(epochs - share * epochs[-1]).argmin())
+        label = f"Epoch {epochs[index]:.4g}"
+        if label not in [patch.get_gid() for patch in axes.patches]:
+            shares = 100 * curve.values[:, index].mean(0)
+            edges = np.linspace(0, 1, len(shares) + 1)
+            axes.stairs(shares, edges, gid=label, linewidth=1.6, baseline=None)
     axes.set(xlabel="Probability of going left", ylabel="Share of outputs (%)", ylim=(0, None))
 
 
-def _leaf_entropy(axes: Axes, rows: History) -> None:
-    _head_curves(axes, rows, "leaf_entropy")
+def _leaf_entropy(axes: Axes, series: _Series) -> None:
+    colours = COLOURS[2:] if len(series.heads) > 1 else [series.colour]
+    for (name, label), colour in zip(series.heads.items(), colours, strict=False):
+        series.curve(f"leaf_entropy/{name}").draw(axes, label, color=colour)
     axes.set(xlabel="Epoch", ylabel="Leaf entropy (bits)", ylim=(0, None))
 
 
-def _by_trees(axes: Axes, points: list[dict[str, Any]]) -> None:
-    for k in (1, 5):
-        errors = [point[f"top{k}_error"] for point in points]
-        axes.plot([point["trees"] for point in points], errors, marker="o", label=f"top-{k}")
+def _by_trees(axes: Axes, series: _Series, k: int) -> None:
+    by_size: list[History] = [
+        {"error": {size: each.error(k) for size, each in result.tally.by_forest_size.items()}}
+        for result in series.runs.member_results
+    ]
+    Curve.of(by_size, "error").draw(axes, series.label, color=series.colour)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="Trees in each forest", ylabel="Error (%)", ylim=(0, None))
+    axes.set(xlabel="Trees in each forest", ylabel=f"Top-{k} error (%)", ylim=(0, None))

@@ -1,6 +1,6 @@
 """The content of report.json. Tables, figures and the page are all drawn from it."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from dndfnet.config.run import differences
 from dndfnet.data.class_names import class_names, imagenet_classes
 from dndfnet.evaluation import published
 from dndfnet.evaluation.candidates import Candidate
-from dndfnet.evaluation.entries import Entry
+from dndfnet.evaluation.entries import Entry, Runs
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.results import Result
-from dndfnet.evaluation.statistics import error_interval, paired, spread, welch_interval
-from dndfnet.evaluation.tally import MEAN
+from dndfnet.evaluation.statistics import error_interval, spread
+from dndfnet.reports.comparison import compare_entries
+from dndfnet.reports.sides import Side, sides_of
 from dndfnet.reports.verdict import verdict
 
 FORMAT_VERSION = 1
@@ -21,29 +22,40 @@ FORMAT_VERSION = 1
 Report = dict[str, Any]
 
 
-def summarize(run: Entry, baseline: Entry | None) -> Report:
-    result, benchmark = run.result, published.benchmark_of(run.first.config)
+def summarize(run: Entry, baseline: Entry | None, names: Sequence[str] = ()) -> Report:
+    ours, *others = sides_of([run, baseline] if baseline else [run], names)
     report = {
+        **what_was_scored(run),
+        **_side(run, ours),
+        "baseline": baseline and _side(baseline, others[0]),
+        "comparison": baseline and compare_entries(run, baseline, ours, others[0]),
+        "per_class": _per_class(run, baseline),
+    }
+    return {"verdict": verdict(report), **report}
+
+
+def what_was_scored(runs: Runs) -> Report:
+    """The samples, and the published figures that the errors may or may not stand beside."""
+    config, result = runs.first.config, runs.member_results[0]
+    benchmark = published.benchmark_of(config)
+    reasons = obstacles(result, benchmark, config.unit)
+    return {
         "format_version": FORMAT_VERSION,
         "images": len(result.labels),
-        "unit": run.first.config.unit,
+        "unit": config.unit,
         "classes": len(result.about.classes),
         "split": result.about.split,
         "crops": result.about.crops,
         "fingerprint": result.about.fingerprint,
-        **_side(run),
-        "baseline": baseline and _side(baseline),
-        "comparison": baseline and _comparison(run, baseline),
-        "per_class": _per_class(run, baseline),
-        "not_comparable_because": obstacles(result, benchmark, run.first.config.unit),
+        "decided_by": f"top{runs.k}_error",
+        "comparable": not reasons,
+        "not_comparable_because": reasons,
         "benchmark": benchmark.name,
         "published": [
             {"model": model, "models": models, "crops": crops, f"top{benchmark.k}_error": error}
             for model, models, crops, error in benchmark.rows
         ],
     }
-    report["comparable"] = not report["not_comparable_because"]
-    return {"verdict": verdict(report), **report}
 
 
 def _errors(outcomes: Outcomes) -> dict[str, float]:
@@ -59,13 +71,14 @@ def _scores(outcomes: Outcomes) -> dict[str, Any]:
     }
 
 
-def _side(entry: Entry) -> dict[str, Any]:
+def _side(entry: Entry, side: Side) -> dict[str, Any]:
     tally = entry.result.tally
     scores = {name: _scores(outcomes) for name, outcomes in tally.predictors.items()}
-    runs = [_member(*pair) for pair in zip(entry.members, entry.member_results, strict=True)]
+    runs = members(entry)
     return {
-        "name": entry.name,
-        "head": "+".join(sorted({member.config.head for member in entry.members})),
+        "name": side.name,
+        "subject": side.subject,
+        "head": entry.head,
         "predicts_with": tally.predicts_with,
         **scores[tally.predicts_with],
         "heads": {name: _errors(outcomes) for name, outcomes in tally.heads.items()},
@@ -77,6 +90,10 @@ def _side(entry: Entry) -> dict[str, Any]:
         "runs": runs,
         "across_runs": _across(entry, runs) if len(runs) > 1 else None,
     }
+
+
+def members(runs: Runs) -> list[dict[str, Any]]:
+    return [_member(*pair) for pair in zip(runs.members, runs.member_results, strict=True)]
 
 
 def _member(candidate: Candidate, result: Result) -> dict[str, Any]:
@@ -96,7 +113,8 @@ def _member(candidate: Candidate, result: Result) -> dict[str, Any]:
         "leaves_in_use": result.about.leaves_in_use,
         "by_level": result.about.by_level,
         "scored": result.about.circumstances | {"precision": candidate.config.precision},
-        "config": (training or candidate).config.model_dump(mode="json"),
+        **{f"train_top{k}_error": error for k, error in (candidate.training_errors or {}).items()},
+        "config": candidate.trained_with.model_dump(mode="json"),
         "training": None,
         "departures": {},
     }
@@ -121,38 +139,6 @@ def _across(entry: Entry, runs: list[dict[str, Any]]) -> dict[str, Any]:
         mean, deviation = spread([run[key] for run in runs])
         across[key] = {"mean": mean, "deviation": deviation}
     return across
-
-
-def _comparison(run: Entry, baseline: Entry) -> dict[str, Any]:
-    ours, theirs = run.result.tally, baseline.result.tally
-
-    def pair(first: Outcomes, second: Outcomes) -> dict[str, Any]:
-        tests = {f"top{k}": paired(first.errors(k), second.errors(k)) for k in (1, 5)}
-        return {name: asdict(test) | {"is_clear": test.is_clear} for name, test in tests.items()}
-
-    configs = [(entry.first.training or entry.first).config for entry in (run, baseline)]
-    comparison = {
-        **pair(ours.prediction, theirs.prediction),
-        "means": None,
-        "across_runs": None,
-        "settings": {
-            key: {"run": first, "baseline": second}
-            for key, (first, second) in differences(*configs).items()
-        },
-    }
-    # Averaging three heads helps either kind of head, so it must not pass for the forest's gain.
-    if {ours.predicts_with, theirs.predicts_with} != {MEAN}:
-        comparison["means"] = pair(ours.mean, theirs.mean)
-    if len(run.members) > 1 and len(baseline.members) > 1:
-        first, second = (
-            [result.tally.prediction.error(5) for result in entry.member_results]
-            for entry in (run, baseline)
-        )
-        comparison["across_runs"] = {
-            "top5_difference": float(np.mean(first) - np.mean(second)),
-            "top5_interval": welch_interval(first, second),
-        }
-    return comparison
 
 
 def _per_class(run: Entry, baseline: Entry | None) -> list[dict[str, Any]]:

@@ -12,19 +12,22 @@ from dndfnet.reports.table import Cell, Estimate, Table
 from dndfnet.reports.verdict import deciding_k
 
 _EXTREME_CLASSES = 5
+_SIDES = ("run", "baseline")
+_INTERVALS = ("interval", "interval_over_samples", "interval_over_both")
 
 
 def report_tables(report: Report) -> dict[str, Table]:
     makers = (
         _beside_the_paper,
         _comparison,
+        over_seeds_table,
         _runs,
         _heads,
         _by_trees,
         _tree_use,
         _levels,
         _classes,
-        _differences,
+        differences_table,
         _departures,
         _unreadable,
         _provenance,
@@ -103,17 +106,40 @@ def _comparison(report: Report) -> Table:
         if tests
         for k, test in ((5, tests["top5"]), (1, tests["top1"]))
     ]
-    if across := comparison.get("across_runs"):
-        difference, interval = across["top5_difference"], across["top5_interval"]
-        estimate = Estimate(difference, *interval) if interval else difference
-        rows.append(["Top-5, mean over runs (Welch)", estimate, None, None, None])
     return Table(
         "comparison",
-        "The run less the baseline",
+        "The ensemble less the baseline" if _has_seeds(report) else "The run less the baseline",
         ["Error", "Difference", "McNemar p", "Only run wrong", "Only baseline wrong"],
         rows,
-        "In points: below zero favours the run. A paired interval covers the choice of images, "
-        "not the luck of training. For that, give several seeds of each.",
+        "In points: below zero favours the run. A paired interval covers the choice of samples, "
+        "and not the luck of training.",
+    )
+
+
+def _has_seeds(report: Report) -> bool:
+    return len(report["runs"]) > 1
+
+
+def over_seeds_table(report: Report) -> Table:
+    across = (report["comparison"] or {}).get("across_runs") or {}
+    rows: list[list[Cell]] = [
+        [
+            f"Top-{k}",
+            *(
+                Estimate(across[f"top{k}_difference"], *interval) if interval else None
+                for interval in (across[f"top{k}_{kind}"] for kind in _INTERVALS)
+            ),
+        ]
+        for k in ((1, 5) if across else ())
+    ]
+    return Table(
+        "over_seeds",
+        "The difference of the mean errors",
+        ["Error", "Over seeds", "Over samples", "Over both"],
+        rows,
+        "In points, with 95% intervals: below zero favours the first of the two. The interval over "
+        "seeds holds for these samples, and that over samples for these models. Only the last "
+        "speaks of the methods, and the verdict goes by it.",
     )
 
 
@@ -210,13 +236,14 @@ def _classes(report: Report) -> Table:
     return Table("classes", title, columns, rows, note)
 
 
-def _differences(report: Report) -> Table:
-    settings = report["comparison"]["settings"] if report["baseline"] else {}
+def differences_table(report: Report, columns: tuple[str, str] = ("Run", "Baseline")) -> Table:
+    settings = (report["comparison"] or {}).get("settings", {})
     rows = [
-        [key, as_typed(both["run"]), as_typed(both["baseline"])] for key, both in settings.items()
+        [key, *(as_typed(both[side]) if side in both["used_by"] else "" for side in _SIDES)]
+        for key, both in settings.items()
     ]
-    title = "Settings in which the two runs differ"
-    return Table("differences", title, ["Setting", "Run", "Baseline"], rows)
+    note = "A setting of one kind of head is blank for the other."
+    return Table("differences", "Settings that differ", ["Setting", *columns], rows, note)
 
 
 def _departures(report: Report) -> Table:

@@ -11,7 +11,9 @@ import yaml
 from dndfnet.data.class_names import class_names
 from dndfnet.evaluation.entries import Entry
 from dndfnet.files import replacing, write_json, write_text
-from dndfnet.reports.figures import Picture, report_figures
+from dndfnet.reports.figures import report_figures
+from dndfnet.reports.sides import sides_of
+from dndfnet.reports.style import Picture
 from dndfnet.reports.summary import FORMAT_VERSION, Report, summarize
 from dndfnet.reports.table import Estimate, Table, display, markdown_text
 from dndfnet.reports.tables import report_tables, sides
@@ -19,6 +21,7 @@ from dndfnet.reports.tables import report_tables, sides
 # What an earlier report in the same folder may have left, and this one may lack.
 _OPTIONAL_TABLES = (
     "comparison",
+    "over_seeds",
     "runs",
     "trees",
     "tree_use",
@@ -27,20 +30,22 @@ _OPTIONAL_TABLES = (
     "departures",
     "unreadable",
 )
-_OPTIONAL_FIGURES = ("error_by_epoch", "split_outputs", "leaf_entropy", "error_by_trees")
+_OPTIONAL_FIGURES = (
+    "error_by_epoch",
+    "loss_by_epoch",
+    "split_outputs",
+    "leaf_entropy",
+    "error_by_trees",
+)
 
 
-def write_report(folder: Path, run: Entry, baseline: Entry | None) -> tuple[Report, list[Table]]:
+def write_report(
+    folder: Path, run: Entry, baseline: Entry | None, names: Sequence[str] = ()
+) -> tuple[Report, list[Table]]:
     """Returns the report, and the tables that are worth printing."""
-    report = summarize(run, baseline)
+    report = summarize(run, baseline, names)
     tables = report_tables(report)
-    pictures = report_figures(report, run.first, baseline.first if baseline else None)
-    for name in _OPTIONAL_TABLES:
-        for suffix in ("csv", "tex"):
-            (folder / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
-    for name in _OPTIONAL_FIGURES:
-        for suffix in ("png", "pdf"):
-            (folder / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
+    pictures = report_figures(sides_of([run, baseline] if baseline else [run], names))
     write_outputs(
         folder,
         report,
@@ -54,7 +59,8 @@ def write_report(folder: Path, run: Entry, baseline: Entry | None) -> tuple[Repo
             for member in side["runs"]
         ],
     )
-    return report, [tables[name] for name in ("heads", "runs", "comparison") if name in tables]
+    printed = ("heads", "runs", "comparison", "over_seeds")
+    return report, [tables[name] for name in printed if name in tables]
 
 
 def write_outputs(
@@ -66,6 +72,12 @@ def write_outputs(
     pictures: Sequence[Picture],
     **page: Any,
 ) -> None:
+    for name in _OPTIONAL_TABLES:
+        for suffix in ("csv", "tex"):
+            (folder / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
+    for name in _OPTIONAL_FIGURES:
+        for suffix in ("png", "pdf"):
+            (folder / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
     for table in tables.values():
         write_text(folder / "tables" / f"{table.name}.csv", table.csv())
         write_text(folder / "tables" / f"{table.name}.tex", table.latex())

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dndfnet.errors import UserError
+from dndfnet.errors import FailedToLearn, UserError
 from dndfnet.files import replacing
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ def save_checkpoint(
             for name, tensor in tensors.items():
                 array = tensor.detach().cpu().contiguous().numpy()
                 if array.size and not np.isfinite([array.min(), array.max()]).all():
-                    raise UserError(
+                    raise FailedToLearn(
                         f"Step {header['step']} was not saved, because {name} is no longer "
                         "finite. Earlier checkpoints are intact. Try a lower train.lr."
                     )

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from dndfnet.config.run import Config
-from dndfnet.errors import UserError
+from dndfnet.errors import RunIsBusy, UserError
 from dndfnet.files import write_json, write_text
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class RunDir:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise UserError(
+                    raise RunIsBusy(
                         f"Another job is training in {self.path}. "
                         "Wait for it to end, or choose another run_dir."
                     ) from error

@@ -53,6 +53,7 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             if checkpoint
             else states.begin(config, images.classes, ranks)
         )
+        state.trainer.optimizer.suit_decay_to(len(images))
         network = state.trainer.network
         _announce(config, ranks, images, held_out, order, state)
         for doubt in doubts(config, network, order, classes):

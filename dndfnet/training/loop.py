@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch, Request, load
 from dndfnet.data.sets import ImageSet
-from dndfnet.errors import UserError
+from dndfnet.errors import FailedToLearn, UserError
 from dndfnet.evaluation.tally import head_names
 from dndfnet.runtime.checkpoints import list_checkpoints
 from dndfnet.runtime.metrics_log import MetricsLog
@@ -28,7 +28,7 @@ from dndfnet.training.randomness import training_sample
 from dndfnet.training.saving import Saver
 from dndfnet.training.state import State
 from dndfnet.training.statistics import measure
-from dndfnet.training.step import Diverged, StepResult
+from dndfnet.training.step import StepResult
 from dndfnet.training.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ class Loop:
     saver: Saver
     metrics: MetricsLog | None  # on the first rank
     _measured_at: int | None = None
+    _first_steps: list[float] = field(default_factory=list)  # their seconds, in this start
 
     def train(self, stop: Event) -> bool:
         """True at the last step; False if stopped before it. Either way the state is saved."""
@@ -92,21 +93,21 @@ class Loop:
                     self.ranks.on_first(partial(self._save, wait=ending))
                     saved_at = time.monotonic()
                 if fault:
-                    raise UserError(fault)
+                    raise fault
                 if finished or stopping:
                     return finished
 
-    def _fault(self, cause_of_death: str | None, finished: bool) -> str | None:
+    def _fault(self, cause_of_death: str | None, finished: bool) -> UserError | None:
         """Why the run must not go on, if it must not."""
         state, limit = self.state, self.config.data.max_unreadable
         if state.unreadable > limit:
-            return (
+            return UserError(
                 f"{state.unreadable} training images of this epoch were unreadable, more "
                 f"than data.max_unreadable={limit}. The run is "
                 "saved. `dndfnet-data check` lists them; raise that limit to go on."
             )
         if cause_of_death and self.config.train.stop_if_dead and not finished:
-            return (
+            return FailedToLearn(
                 f"The run is not learning: {cause_of_death}\nIt is saved at step {state.step}. "
                 "Other settings need a new run_dir; train.stop_if_dead=false goes on with these."
             )
@@ -120,15 +121,16 @@ class Loop:
             state.unreadable = 0
             trainer.leaves.before_epoch(lambda: self._pass(order.epoch(epoch), epoch))
 
+        step_started = time.perf_counter()
         indices = order.batch(state.step)
         batches = (self._next(stream) for _ in order.micro_batches(indices))
         rate = learning_rate(self.config.train, state.step, order.steps_per_epoch)
         try:
             result = trainer.step(state.step, batches, self.images.labels[indices], rate)
-        except Diverged as error:
+        except FailedToLearn as error:
             self.ranks.on_first(self.saver.wait)
             saved = list_checkpoints(self.run.checkpoints)
-            raise UserError(
+            raise FailedToLearn(
                 f"{error} "
                 + (f"The last good checkpoint is {saved[-1]}." if saved else "Nothing was saved.")
                 + "\nIn a new run_dir, try a lower train.lr, more train.warmup_epochs, "
@@ -137,9 +139,10 @@ class Loop:
             ) from error
 
         spent = trainer.clock.take_seconds()
-        seconds = time.perf_counter() - started
+        ended = time.perf_counter()
+        seconds = ended - started
         state.step += 1
-        state.seconds += seconds
+        state.seconds += seconds - self._start_up_seconds(ended - step_started)
         state.unreadable += len(indices) - result.images
         names = head_names(len(result.head_losses))
         return result, {
@@ -153,6 +156,16 @@ class Loop:
             **{f"time_share/{part}": round(span / seconds, 3) for part, span in spent.items()},
             **peak_gpu_memory(self.ranks.device),
         }
+
+    def _start_up_seconds(self, step_seconds: float) -> float:
+        """What a start's first step took beyond its second: compiling, and starting loaders.
+
+        Left in, it would make the first run of a sweep, or one that is often requeued, look slow.
+        """
+        if len(self._first_steps) == 2:
+            return 0.0
+        self._first_steps.append(step_seconds)
+        return max(0.0, self._first_steps[0] - step_seconds)
 
     def _next(self, stream: Iterator[Batch]) -> Batch:
         with self.state.trainer.clock("loading"):

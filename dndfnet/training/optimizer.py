@@ -78,6 +78,7 @@ class Optimizer:
     """A parameter without a gradient is skipped whole, so an idle tree does not move."""
 
     def __init__(self, network: Network, config: TrainConfig) -> None:
+        self._config = config
         groups = [(network.shared_parameters(), 1.0)]
         groups += [(list(head.parameters()), head.lr_multiplier) for head in network.heads]
         self._optimizer = _OPTIMIZERS[config.optimizer](
@@ -97,6 +98,12 @@ class Optimizer:
             for name, parameter in trained:
                 zeros = torch.zeros_like(parameter) if is_large else parameter.new_zeros(())
                 self.tensors[f"{group}/{name}"] = self._optimizer.state[parameter][key] = zeros
+
+    def suit_decay_to(self, samples: int) -> None:
+        """A fixed prior on the weights counts for less against the mean loss of more samples."""
+        share = min(1, (self._config.weight_decay_samples or samples) / samples)
+        for group in self._optimizer.param_groups:
+            group["weight_decay"] = share * self._config.weight_decay / group["multiplier"]
 
     def step(self, rate: float) -> None:
         for group in self._optimizer.param_groups:

@@ -15,8 +15,8 @@ from dndfnet.runtime.run_dir import RunDir
 log = logging.getLogger(__name__)
 
 
-def checkpoint_to_continue(run: RunDir, config: Config, images: ImageSet) -> Checkpoint | None:
-    """None for a run that starts from step 0. Writes nothing."""
+def require_same_settings(run: RunDir, config: Config) -> None:
+    """Refuse a directory that holds anything but this run."""
     if run.config_file.exists():
         stored = run.read_config()
         if list_checkpoints(run.checkpoints) or any(read_metrics(run.metrics_file)):
@@ -24,6 +24,10 @@ def checkpoint_to_continue(run: RunDir, config: Config, images: ImageSet) -> Che
     elif run.metrics_file.exists() and not list_checkpoints(run.checkpoints):
         raise UserError(f"{run.metrics_file} is not from a dndfnet run. Choose another run_dir.")
 
+
+def checkpoint_to_continue(run: RunDir, config: Config, images: ImageSet) -> Checkpoint | None:
+    """None for a run that starts from step 0. Writes nothing."""
+    require_same_settings(run, config)
     checkpoint = newest_sound_checkpoint(run.checkpoints)
     if checkpoint is None:
         if run.eval.exists():

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
-from dndfnet.errors import UserError
+from dndfnet.errors import FailedToLearn
 from dndfnet.evaluation.tally import head_names
+from dndfnet.forest.kernels.choice import warm_up
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import set_determinism
 from dndfnet.runtime.ranks import Ranks
@@ -22,10 +23,6 @@ from dndfnet.training.gradients import Accumulation, gradient_of
 from dndfnet.training.leaf_schedules import leaf_schedule
 from dndfnet.training.optimizer import Optimizer
 from dndfnet.training.randomness import Purpose, random_number
-
-
-class Diverged(UserError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Trainer:
         if config.backbone.compile:
             network.backbone.compile()
         for tree in network.trees[:1]:
-            _ = tree.kernels  # a GPU's are checked now, and not in the middle of a step
+            warm_up(tree.kernels, ranks.device, tree.depth)
         self.clock = Stopwatch(ranks.device)
         self.optimizer = Optimizer(network, config.train)
         self.leaves = leaf_schedule(network, config, ranks, self.clock)
@@ -68,7 +65,7 @@ class Trainer:
         head_losses = [loss_sum / max(images, 1) for loss_sum in totals[:heads]]
         loss = float(np.dot(head_losses, self.network.loss_weights))
         if not math.isfinite(loss + norm):
-            raise Diverged(
+            raise FailedToLearn(
                 f"Training diverged at step {step + 1}: the loss or its gradient is not finite."
             )
         parts = [
@@ -98,6 +95,8 @@ class Trainer:
             norm = self._rescale(
                 gradients, totals.new_full((), len(labels)) / totals[-1].clamp_min(1)
             )
+            for head in network.heads:
+                head.precondition()
             self.optimizer.step(rate)
         self.leaves.after_step(labels)
         return torch.cat([totals, torch.stack([norm, *of_parts])])

@@ -3,7 +3,8 @@ import re
 import pytest
 import yaml
 
-from dndfnet.cli.overrides import run_config, sweep_configs
+from dndfnet.cli.overrides import run_config
+from dndfnet.cli.sweeps import sweep_configs
 from dndfnet.config.run import differences
 from dndfnet.evaluation import published
 from tests.helpers import REPOSITORY, refusal, succeed

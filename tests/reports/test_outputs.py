@@ -34,7 +34,7 @@ def test_the_report_says_that_it_is_not_comparable_and_lists_departures(folder):
     rows = json.loads((folder / "tables.json").read_text())["tables"]["results"]
     published = [row["Top-5 error"] for row in rows if row["Source"] == "published"]
     assert published == [10.07, 9.15, 8.09, 10.02, 7.84, 7.08, 6.38]
-    assert len(list(folder.glob("figures/*.png"))) == len(list(folder.glob("figures/*.pdf"))) == 4
+    assert len(list(folder.glob("figures/*.png"))) == len(list(folder.glob("figures/*.pdf"))) == 6
 
 
 def test_names_stay_text_in_csv_latex_and_markdown(folder):
@@ -79,31 +79,7 @@ def test_the_page_renders_offline_in_a_browser(folder, tmp_path, width):
         assert [url for url in requests if not url.startswith("data:")] == [f"file://{alone}"]
         assert complaints == []
         assert page.inner_text("#verdict") == report(folder.parent)["verdict"]
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 9
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 11
         assert page.evaluate("document.scripts.length") == 0
         assert all(name in page.inner_text("#classes") for name in NAMES)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-def test_a_sweep_gets_one_table_and_one_plot(small, tmp_path):
-    sweep = ["--multirun", *small, "forest.depth=2,3", "forest.trees=1,2", f"run_dir={tmp_path}"]
-    assert succeed("train", *sweep).count("Finished at step") == 4
-    assert succeed("train", *sweep).count("already finished") == 4
-    shutil.rmtree(tmp_path / "forest.depth-3_forest.trees-2" / "checkpoints")
-    succeed("eval", f"run={tmp_path}")
-    found = report(tmp_path)
-    assert [(run["depth"], run["trees"]) for run in found["sweep"]] == [(2, 1), (2, 2), (3, 1)]
-    assert "not scored: forest.depth-3_forest.trees-2" in found["verdict"]
-    assert all(run["hours"] > 0 for run in found["sweep"])
-    assert (tmp_path / "eval/figures/sweep.png").stat().st_size
-
-
-def test_a_sweep_at_one_depth_is_plotted_run_by_run(small, tmp_path):
-    rates = ["train.lr=0.01,0.02", "train.max_steps=1"]
-    succeed("train", "--multirun", *small, *rates, f"run_dir={tmp_path}")
-    succeed("eval", f"run={tmp_path}")
-    assert [run["settings"] for run in report(tmp_path)["sweep"]] == [
-        "train.lr=0.01",
-        "train.lr=0.02",
-    ]
-    assert "with its 95% interval, and its cost" in (tmp_path / "eval/report.html").read_text()

@@ -1,63 +1,113 @@
+"""A pair of real runs claims only what it shows."""
+
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import dndfnet
 from dndfnet.data.class_names import imagenet_classes
+from dndfnet.evaluation.published import IMAGENET
 from dndfnet.reports.summary import obstacles
-from dndfnet.reports.verdict import verdict
+from dndfnet.reports.verdict import against_paper
+from tests.helpers import ON_VECTORS, drawn_figures, refusal, vector_arrays, write_vectors
 
 
-def side(head, error, **run):
-    training = {"step": 9, "total_steps": 9}
-    runs = [{"name": head, "training": training, "departures": {}, "pretraining": []} | run]
-    return {"name": head, "head": head, "top5_error": error, "runs": runs}
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """Gives the run with these overrides, on ten classes."""
+    folder = tmp_path_factory.mktemp("runs")
+    data = write_vectors(folder / "clusters.npz", **vector_arrays(10, separation=2))
+
+    def run(*overrides):
+        run_dir = f"run_dir={folder / '_'.join(['run', *overrides])}"
+        shared = ["experiment=probe", *ON_VECTORS, data, "train.epochs=10"]
+        return dndfnet.train(*shared, *overrides, run_dir)
+
+    return run
 
 
-def paired_test(difference, is_clear):
-    interval = difference - 1, difference + 1
-    return {"difference": difference, "interval": interval, "mcnemar_p": 0.01, "is_clear": is_clear}
+SLOW_SOFTMAX = ["head=softmax", "softmax.lr_multiplier=0.01", "softmax.label_smoothing=0.1"]
 
 
-def compared(difference, is_clear, means=None, reasons=(), settings=("head", "seed"), **run):
-    return verdict(
-        side("forest", 10 + difference, **run)
-        | {"images": 50_000, "classes": 1000, "crops": 1, "not_comparable_because": reasons}
-        | {"benchmark": "ImageNet", "unit": "images"}
-        | {"baseline": side("softmax", 10)}
-        | {
-            "comparison": {
-                "top5": paired_test(difference, is_clear),
-                "means": means,
-                "settings": settings,
-            }
-        }
+def test_no_win_is_claimed_over_a_control_that_has_not_fitted_its_samples(train):
+    found = dndfnet.evaluate(train(), f"baseline={train(*SLOW_SOFTMAX)}")
+    comparison, verdict = found["comparison"], found["verdict"]
+    assert comparison["top1"]["is_clear"] and comparison["top1"]["difference"] < -20
+    assert "beats" not in verdict and "top-1 error" in verdict
+    assert "The softmax is undertrained" in comparison["cautions"][0]
+    assert "another softmax.lr_multiplier than 0.01" in comparison["cautions"][0]
+    assert all(caution in verdict for caution in comparison["cautions"])
+    assert "these two models and not of the methods" in verdict
+
+    settings = comparison["settings"]
+    assert (settings["forest.lr_multiplier"]["run"], settings["forest.depth"]["run"]) == (40, 4)
+    assert settings["softmax.lr_multiplier"]["baseline"] == 0.01
+    assert settings["softmax.label_smoothing"]["baseline"] == 0.1
+    assert "softmax.lr_multiplier=0.01 and softmax.label_smoothing=0.1" in verdict
+
+
+def test_the_forest_can_be_the_undertrained_one_and_its_log_need_not_say_so(train):
+    slow = train("forest.lr_multiplier=0.01", "train.eval_train_images=0")
+    found = dndfnet.evaluate(slow, f"baseline={train('head=softmax')}")
+    assert "The forest is undertrained" in found["verdict"]
+    assert "loses to" not in found["verdict"]
+    assert found["runs"][0]["train_top1_error"] > found["baseline"]["top1_error"]
+
+
+def test_a_loser_that_has_fitted_its_samples_does_lose(train):
+    few = train("head=softmax", "data.train_per_class=1", "train.epochs=60")
+    found = dndfnet.evaluate(train(), f"baseline={few}")
+    assert "the forest beats the softmax" in found["verdict"]
+    assert "besides the head, in train.epochs and data.train_per_class" in found["verdict"]
+    assert "the softmax loses to" in dndfnet.evaluate(few, f"baseline={train()}")["verdict"]
+
+
+def test_ensembles_and_the_means_of_their_runs_get_an_answer_each(train):
+    forests = [train("forest.trees=1", f"seed={seed}") for seed in (0, 1)]
+    softmaxes = [train("head=softmax", f"seed={seed}") for seed in (0, 1)]
+    with drawn_figures() as drawn:
+        found = dndfnet.evaluate(
+            forests, f"baseline=['{softmaxes[0]}','{softmaxes[1]}']", "names=['_Ours $1$',Control]"
+        )
+    ours, theirs = (
+        [run["top1_error"] for run in side["runs"]] for side in (found, found["baseline"])
     )
+    gap = np.mean(ours) - np.mean(theirs)
+    assert found["comparison"]["across_runs"]["top1_difference"] == pytest.approx(gap)
+    of_ensembles, of_means = found["verdict"].split("Taken one run at a time")
+    assert f"({found['top1_error'] - found['baseline']['top1_error']:+.2f} points" in of_ensembles
+    assert f"({gap:+.2f} points" in of_means and "not of the methods" not in of_means
+
+    axes = drawn["error_by_epoch"].axes[0]
+    assert axes.lines[0].get_ydata()[-1] == pytest.approx(np.mean(ours))
+    band = axes.collections[0].get_paths()[0].vertices
+    assert np.ptp(band[band[:, 0] == 10, 1]) == pytest.approx(2 * np.std(ours, ddof=1))
+    for name in ("error_by_epoch", "loss_by_epoch", "reliability"):
+        labels = [text.get_text() for text in drawn[name].legends[0].get_texts()]
+        assert {"_Ours $1$", "Control"} <= set(labels)
+
+
+def test_names_must_fit_the_runs(train):
+    assert "needs 1 different" in refusal("eval", f"run={train()}", "names=[a,b]")
+
+
+@pytest.mark.parametrize(("classes", "k"), [(10, 1), (20, 1), (21, 5), (1000, 5)])
+def test_few_classes_are_judged_by_top_1_error(classes, k):
+    assert IMAGENET.deciding_k(classes) == k
 
 
 @pytest.mark.parametrize(
-    ("difference", "is_clear", "words"),
+    ("run", "words"),
     [
-        (-2, True, "the forest beats the softmax"),
-        (2, True, "the forest loses to the softmax"),
-        (-2, False, "no clear difference"),
+        ({}, "It stands beside the published 7.84% (dNDF.NET) and 10.02% (GoogLeNet★)."),
+        ({"pretraining": ["weights"]}, "but this was pretrained"),
+        ({"departures": {"forest.depth": {}}}, "but this departs from 1 of"),
     ],
 )
-def test_the_verdict_follows_the_paired_test(difference, is_clear, words):
-    sentence = compared(difference, is_clear)
-    assert words in sentence
-    assert "published 7.84% (dNDF.NET) and 10.02%" in sentence
-    assert "not comparable" not in sentence
-    assert "besides" not in sentence
-    assert ". " not in sentence
-
-
-def test_caveats_reach_the_verdict():
-    assert "averaged there is no clear" in compared(-2, True, {"top5": paired_test(-1, False)})
-    assert "not comparable" in compared(-2, True, reasons=["it is small"])
-    assert "differ in train.epochs;" in compared(-2, True, settings=["head", "train.epochs"])
-    assert "pretrained" in compared(-2, True, pretraining=["weights"])
-    assert "departs from 1 of" in compared(-2, True, departures={"forest.depth": {}})
+def test_a_comparable_run_is_set_beside_the_paper_with_its_caveats(run, words):
+    scored = {"benchmark": "ImageNet", "not_comparable_because": [], "crops": 1}
+    assert words in against_paper(scored, [{"departures": {}, "pretraining": []} | run])
 
 
 @pytest.mark.parametrize(

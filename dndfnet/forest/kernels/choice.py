@@ -25,6 +25,12 @@ def kernels_for(tensor: Tensor, kernel: str, depth: int) -> Kernels:
     return _gpu_kernels(tensor.device, depth) if tensor.is_cuda else plain
 
 
+def warm_up(kernels: Kernels, device: torch.device, depth: int) -> None:
+    """Have them compiled now, and not in the middle of a step that is being timed."""
+    if kernels is not plain and device.type == "cpu":  # a GPU's ran when they were checked
+        _trial_results(kernels, device, min(depth, 2))
+
+
 @cache
 def _gpu_kernels(device: torch.device, depth: int) -> Kernels:
     if objection := objection_to_triton(device, torch.cuda.get_device_capability(device), depth):

@@ -1,0 +1,37 @@
+"""Make 1,000 classes of real images: Tiny ImageNet's 200, in four rotations and as negatives."""
+
+from pathlib import Path
+
+from filelock import FileLock
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
+from dndfnet.cli.overrides import run_config
+from dndfnet.data.sets import ImageSet, open_images
+from dndfnet.data.storage import decode, read_bytes
+
+
+def variants(image: Image.Image) -> dict[str, Image.Image]:
+    turned = {f"{angle:03d}": image.rotate(angle, expand=True) for angle in (0, 90, 180, 270)}
+    return turned | {"negative": ImageOps.invert(image)}
+
+
+def write_variants(images: ImageSet, folder: Path) -> None:
+    for number in tqdm(range(len(images)), folder.name, disable=None):
+        image = decode(read_bytes(images.index.location(int(images.rows[number]))))
+        for name, variant in variants(image).items():
+            of_class = folder / f"{images.classes[images.labels[number]]}_{name}"
+            of_class.mkdir(parents=True, exist_ok=True)
+            variant.save(of_class / f"{Path(images.name(number)).stem}_{name}.bmp")
+
+
+def write_thousand_classes(tiny_imagenet: Path, folder: Path) -> None:
+    """100 training and 10 validation images a class, which take 1.8 GB. Once is enough."""
+    subset = ["data.train_per_class=100", "data.val_per_class=10"]
+    data = run_config(["experiment=tiny", f"data.root={tiny_imagenet}", *subset]).data
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if not (folder / ".complete").exists():
+            write_variants(open_images(data, "train"), folder / "train")
+            write_variants(open_images(data, "val"), folder / "val")
+            (folder / ".complete").touch()

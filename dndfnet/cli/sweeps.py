@@ -1,0 +1,127 @@
+"""From overrides with several values to runs: each setting once, in a folder of its own."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.errors import HydraException
+
+from dndfnet.cli.overrides import (
+    checked,
+    default_run_dir,
+    folder_name,
+    label,
+    parse,
+    run_values,
+    with_inherited,
+)
+from dndfnet.config.run import PATH_KEYS, Config
+from dndfnet.errors import UserError
+from dndfnet.runtime.run_dir import RunDir
+
+MAX_RUNS = 1000
+_TOO_MANY = f"A sweep can have at most {MAX_RUNS} runs. List fewer values."
+
+Axes = dict[str, list[str]]  # for each swept key, one override a value
+
+
+def sweep_configs(arguments: Sequence[str]) -> list[Config]:
+    """The runs of `--multirun`, in folders side by side."""
+    fixed, axes = fixed_and_swept(arguments)
+    return placed(distinct(fixed, combinations(axes)))
+
+
+def fixed_and_swept(arguments: Sequence[str]) -> tuple[list[Override], Axes]:
+    overrides = parse(arguments, PATH_KEYS)
+    fixed = [each for each in overrides if not each.is_sweep_override()]
+    return fixed, {each.key_or_group: _axis(each) for each in overrides if each.is_sweep_override()}
+
+
+def combinations(axes: Axes) -> list[tuple[str, ...]]:
+    found = list(itertools.islice(itertools.product(*axes.values()), MAX_RUNS + 1))
+    if len(found) > MAX_RUNS:
+        raise UserError(_TOO_MANY)
+    return found
+
+
+def _axis(override: Override) -> list[str]:
+    # Every rank and every task of an array must list the runs in the same order.
+    sweep: Any = override.value()
+    sweep.shuffle = False
+    try:
+        values = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))
+    except (HydraException, ValueError) as error:
+        raise UserError(f"Cannot sweep {override.input_line}: {error}") from error
+    if not values:
+        hint = " A range leaves out its end." if isinstance(sweep, RangeSweep) else ""
+        raise UserError(f"{override.input_line} has no values.{hint}")
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One combination of the swept values, before it has a folder."""
+
+    fixed: list[Override]
+    chosen: list[Override]
+    config: Config  # its run_dir is the sweep's folder
+
+    def name(self, leave_out: Iterable[str] = ()) -> str:
+        unwanted = set(leave_out)
+        return folder_name(label(each) for each in self.chosen if each.key_or_group not in unwanted)
+
+    def usual_name(self) -> str:
+        return self.name(self.config.idle_keys()) or self.name()
+
+    def folder_that_holds_it(self) -> str | None:
+        """A sweep that was begun with other axes, or by an earlier release, may have one."""
+        for name in (self.usual_name(), self.name(), self.full_name()):
+            run = RunDir(Path(self.config.run_dir, name))
+            if run.config_file.exists() and self._has_its_paths(run.read_config()):
+                return name
+        return None
+
+    def full_name(self) -> str:
+        return folder_name(f"{each.key_or_group}-{each.value()}" for each in self.chosen)
+
+    def _has_its_paths(self, stored: Config) -> bool:
+        """Only a swept data.root is shortened in a name, and so may stand for another."""
+        swept = any(each.key_or_group == "data.root" for each in self.chosen)
+        root = stored.data.root
+        return not swept or root == self.config.data.root or not Path(root or "").exists()
+
+
+def distinct(
+    fixed: list[Override], choices: Iterable[Sequence[str]], kind: str = "sweep"
+) -> list[Point]:
+    """The first of each set of combinations that differ only in settings without effect."""
+    points: dict[str, Point] = {}
+    for choice in choices:
+        chosen = parse(choice, PATH_KEYS)
+        values = run_values(fixed + chosen)
+        values["run_dir"] = values["run_dir"] or default_run_dir(
+            f"{kind}_{values['experiment']}", fixed
+        )
+        config = checked(Config, values)
+        points.setdefault(repr(config.effective()), Point(fixed, chosen, config))
+    return list(points.values())
+
+
+def placed(points: Sequence[Point]) -> list[Config]:
+    held = [point.folder_that_holds_it() for point in points]
+    wanted = [name or point.usual_name() for name, point in zip(held, points, strict=True)]
+    claims = Counter(zip((point.config.run_dir for point in points), wanted, strict=True))
+    configs: dict[str, Config] = {}
+    for point, own, name in zip(points, held, wanted, strict=True):
+        folder = point.config.run_dir
+        is_anothers = claims[folder, name] > 1 or RunDir(Path(folder, name)).config_file.exists()
+        run_dir = str(Path(folder, own or (point.full_name() if is_anothers else name)))
+        if run_dir in configs:
+            raise UserError(f"Two runs of this sweep would share {run_dir}. Give another run_dir.")
+        values = point.config.model_dump(mode="json") | {"run_dir": run_dir}
+        configs[run_dir] = with_inherited(values, point.fixed + point.chosen)
+    return list(configs.values())

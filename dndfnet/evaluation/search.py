@@ -1,0 +1,155 @@
+"""A fair sweep on disk: its plan, each trial's outcome, and the winners that follow from them.
+
+The jobs of an array and eval.py all work the winners out from the same files, so they agree.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from dndfnet.config.run import Config
+from dndfnet.errors import UserError
+from dndfnet.files import write_json
+
+FORMAT_VERSION = 1
+PLAN_FILE, OUTCOME_FILE = "sweep.json", "trial.json"
+
+
+class _Stored(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class Trial(BaseModel):
+    name: str  # of its folder
+    settings: dict[str, Any]  # those that are tuned
+    digest: str  # of all its settings but the seed
+
+
+class Outcome(_Stored):
+    """How a trial ended: with scores on the hold-out, or with a failure to learn."""
+
+    digest: str  # tells it from what the same folder gave with fewer epochs
+    errors: dict[int, float] = {}  # by k
+    log_loss: float | None = None
+    failure: str | None = None
+
+
+class Plan(_Stored):
+    k: int  # the lowest top-k error wins
+    seeds: list[int]  # the trials have the first
+    holdout_per_class: int
+    trials: dict[str, list[Trial]]  # of each head
+
+
+def digest_of(config: Config) -> str:
+    settings = config.substance() | {"seed": None, "train.max_steps": config.train.max_steps}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+
+class Search:
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self.plan = folder, plan
+
+    @classmethod
+    def open(cls, folder: Path) -> "Search | None":
+        """None if the folder is not that of a fair sweep."""
+        plan = _read(Plan, folder / PLAN_FILE)
+        return cls(folder, plan) if plan else None
+
+    def save(self) -> None:
+        write_json(self.folder / PLAN_FILE, self.plan.model_dump(mode="json"))
+
+    def record(self, config: Config, **outcome: Any) -> None:
+        stored = Outcome(digest=digest_of(config), **outcome).model_dump(mode="json")
+        write_json(Path(config.run_dir, OUTCOME_FILE), stored)
+
+    def outcome(self, trial: Trial) -> Outcome | None:
+        found = _read(Outcome, self.folder / trial.name / OUTCOME_FILE)
+        return found if found and found.digest == trial.digest else None
+
+    def unfinished(self, head: str) -> list[Trial]:
+        return [trial for trial in self.plan.trials[head] if not self.outcome(trial)]
+
+    def scored(self, head: str) -> list[tuple[Trial, Outcome]]:
+        """The trials that learnt, best first: by error, and then by log-loss."""
+        ended = [(trial, self.outcome(trial)) for trial in self.plan.trials[head]]
+        learnt = [(trial, outcome) for trial, outcome in ended if outcome and not outcome.failure]
+        return sorted(learnt, key=lambda each: (each[1].errors[self.plan.k], each[1].log_loss))
+
+    def winner(self, head: str) -> Trial:
+        if not (scored := self.scored(head)):
+            raise UserError(
+                f"No trial of the {head} learnt; {OUTCOME_FILE} in each one's folder says why. "
+                f"Check the data, and try a lower train.lr or {head}.lr_multiplier."
+            )
+        return scored[0][0]
+
+    def folders_of_seeds(self, head: str) -> dict[int, Path]:
+        """The winning trial is itself the run of the first seed."""
+        first, *others = self.plan.seeds
+        name = self.winner(head).name
+        stem = name.removesuffix(f"_seed-{first}")
+        return {first: self.folder / name} | {s: self.folder / f"{stem}_seed-{s}" for s in others}
+
+    def finished_runs(self) -> dict[str, list[Path]]:
+        """Of each head's winner, less the seeds that failed to learn."""
+        unfinished = UserError(
+            f"The fair sweep in {self.folder} has not finished. Run its training command again."
+        )
+        if any(map(self.unfinished, self.plan.trials)):
+            raise unfinished
+        runs = {}
+        for head in self.plan.trials:
+            folders = self.folders_of_seeds(head).values()
+            outcomes = [self.outcome(self.run_of(head, folder)) for folder in folders]
+            if not all(outcomes):
+                raise unfinished
+            ended = zip(folders, filter(None, outcomes), strict=True)
+            runs[head] = [folder for folder, outcome in ended if not outcome.failure]
+        return runs
+
+    def run_of(self, head: str, folder: Path) -> Trial:
+        """The winner, as trained in one of its seeds' folders."""
+        return self.winner(head).model_copy(update={"name": folder.name})
+
+    def edges(self, head: str) -> dict[str, str]:
+        """The tuned numbers of which the winner has the "lowest" or the "highest"."""
+        edges = {}
+        for key, value in self.winner(head).settings.items():
+            tried = [trial.settings[key] for trial in self.plan.trials[head]]
+            numbers = [each for each in tried if type(each) in (int, float)]
+            # No setting goes below zero.
+            if value in numbers and value and value in (min(numbers), max(numbers)):
+                edges[key] = "highest" if value == max(numbers) else "lowest"
+        return edges
+
+    def gains_at_the_edge(self, head: str) -> bool:
+        """Whether going on past an edge looks promising, as it does not where all trials tie."""
+        (winner, best), *others = self.scored(head)
+        assert best.log_loss is not None
+        return any(
+            all(
+                best.log_loss < 0.99 * outcome.log_loss
+                for trial, outcome in others
+                if trial.settings[key] != winner.settings[key] and outcome.log_loss is not None
+            )
+            for key in self.edges(head)
+        )
+
+
+S = TypeVar("S", bound=_Stored)
+
+
+def _read(kind: type[S], path: Path) -> S | None:
+    if not path.is_file():
+        return None
+    content = path.read_bytes()
+    try:
+        if _Stored.model_validate_json(content).format_version > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer dndfnet. Upgrade dndfnet.")
+        return kind.model_validate_json(content)
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged. Remove it, and run the sweep again.") from error

@@ -1,0 +1,73 @@
+"""How every figure looks, and its two files."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+
+# Okabe and Ito's colours, which readers with colour blindness can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")
+WIDTH = 4.8  # inches
+_STYLE: Any = {
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "lines.markersize": 3.5,
+    "pdf.fonttype": 42,
+    "text.parse_math": False,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str  # of its files
+    caption: str
+    png: bytes
+    pdf: bytes
+    is_wide: bool
+
+
+@contextmanager
+def styled(width: float = WIDTH) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield Figure(figsize=(width, 3.3), layout="constrained")
+
+
+def add_legend(figure: Figure) -> None:
+    """Below the axes, where it covers no curve. The figure grows to make room."""
+    axes = figure.axes[0]
+    # Not matplotlib's own list, which drops a name that starts with an underscore.
+    named = [each for each in (*axes.lines, *axes.patches) if each.get_gid()]
+    characters = int(11 * figure.get_figwidth())
+    labels = [textwrap.fill(str(each.get_gid()), characters) for each in named]
+    if not labels:
+        return
+    columns = max(1, min(len(labels), characters // (max(map(len, labels)) + 5)))
+    lines = sum(label.count("\n") + 1 for label in labels)
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-lines // columns))
+    legend = figure.legend(named, ["."] * len(named), loc="outside lower center", ncols=columns)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def picture(name: str, caption: str, figure: Figure) -> Picture:
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=170)
+    figure.set_layout_engine(
+        "none"
+    )  # it is laid out, and doing that again takes as long as drawing
+    figure.savefig(pdf, format="pdf")
+    return Picture(name, caption, png.getvalue(), pdf.getvalue(), figure.get_figwidth() > WIDTH)

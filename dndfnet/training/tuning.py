@@ -1,0 +1,117 @@
+"""Training a fair sweep: this job's share of the trials, and then the winners' other seeds."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+from dndfnet.config.run import Config, as_typed
+from dndfnet.data.sets import open_images
+from dndfnet.errors import FailedToLearn, RunIsBusy
+from dndfnet.evaluation.published import benchmark_of
+from dndfnet.evaluation.search import Plan, Search, Trial, digest_of
+from dndfnet.runtime.metrics_log import read_metrics
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.runtime.run_dir import RunDir
+from dndfnet.training.launch import train
+from dndfnet.training.resuming import require_same_settings
+
+log = logging.getLogger(__name__)
+
+
+class Stopped(Exception):
+    """The job was asked to stop, and has saved its run."""
+
+
+def begin_search(
+    trials: Mapping[str, Sequence[Config]], tuned: Mapping[str, Sequence[str]], seeds: list[int]
+) -> Search:
+    """Check what would otherwise fail after hours of trials, and write the plan."""
+    configs = [config for own in trials.values() for config in own]
+    data = configs[0].data
+    classes = open_images(data, "train").classes
+    open_images(data, "val", classes)
+    for config in configs:
+        require_same_settings(RunDir(config.run_dir), config)
+
+    def trial(config: Config) -> Trial:
+        settings = {key: config.effective().get(key) for key in tuned[config.head]}
+        return Trial(name=Path(config.run_dir).name, settings=settings, digest=digest_of(config))
+
+    plan = Plan(
+        k=benchmark_of(configs[0]).deciding_k(len(classes)),
+        seeds=seeds,
+        holdout_per_class=data.holdout_per_class,
+        trials={head: [*map(trial, own)] for head, own in trials.items()},
+    )
+    search = Search(Path(configs[0].run_dir).parent, plan)
+    search.save()
+    return search
+
+
+@dataclass(frozen=True)
+class Tuner:
+    search: Search
+    trials: Mapping[str, Sequence[Config]]  # of each head, as in the plan
+    ranks: Ranks
+    stop: Event
+
+    def run(self, part: slice) -> bool:
+        """True if the whole sweep is trained; False if other jobs still have work to do."""
+        search, on_first = self.search, self.ranks.on_first
+        waiting = on_first(lambda: {t.name for h in self.trials for t in search.unfinished(h)})
+        for config in [each for own in self.trials.values() for each in own][part]:
+            if Path(config.run_dir).name in waiting:
+                self._train(config)
+        # Whichever job finds a head's trials complete trains its seeds, so that none waits.
+        complete = [self._train_seeds(head) for head in self.trials]
+        return all(complete)
+
+    def _train_seeds(self, head: str) -> bool:
+        search, on_first = self.search, self.ranks.on_first
+        if waiting := on_first(partial(search.unfinished, head)):
+            log.info(f"{len(waiting)} trials of the {head} are left to other jobs.")
+            return False
+        winner = on_first(partial(search.winner, head))
+        chosen = " ".join(f"{key}={as_typed(value)}" for key, value in winner.settings.items())
+        log.info(f"\nThe {head}'s best trial on the hold-out has {chosen or 'the only settings'}.")
+        for key, edge in on_first(partial(search.edges, head)).items():
+            log.warning(f"That is the {edge} {key} that was tried.")
+
+        config = next(c for c in self.trials[head] if Path(c.run_dir).name == winner.name)
+        complete = True
+        for seed, folder in on_first(partial(search.folders_of_seeds, head)).items():
+            of_seed = config.model_copy(update={"seed": seed, "run_dir": str(folder)})
+            run = on_first(partial(search.run_of, head, folder))
+            try:
+                if not on_first(partial(search.outcome, run)):
+                    self._train(of_seed)
+            except RunIsBusy:
+                log.info(f"Another job is training {folder.name}.")
+                complete = False
+        return complete
+
+    def _train(self, config: Config) -> None:
+        if self.ranks.any(self.stop.is_set())[0]:
+            raise Stopped
+        log.info("")
+        try:
+            if not train(config, self.ranks, self.stop):
+                raise Stopped
+        except FailedToLearn as error:
+            cause = str(error).splitlines()[0]
+            log.warning(
+                f"{Path(config.run_dir).name} did not learn, and the sweep goes on. {cause}"
+            )
+            self.ranks.on_first(partial(self.search.record, config, failure=cause))
+        else:
+            self.ranks.on_first(partial(self._record_scores, config))
+
+    def _record_scores(self, config: Config) -> None:
+        rows = read_metrics(RunDir(config.run_dir).metrics_file)
+        (last,) = deque((row for row in rows if "held_out_loss" in row), maxlen=1)
+        errors = {k: last[f"held_out_top{k}_error"] for k in (1, 5)}
+        self.search.record(config, errors=errors, log_loss=last["held_out_loss"])

@@ -1,0 +1,180 @@
+"""`sweep=fair`: equal tuning on a hold-out, seeds of the winners, and one verdict."""
+
+import json
+import os
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+import yaml
+
+import dndfnet
+from dndfnet.evaluation.statistics import over_seeds
+from dndfnet.runtime.run_dir import RunDir
+from tests.helpers import (
+    ON_VECTORS,
+    metrics,
+    refusal,
+    report,
+    succeed,
+    vector_arrays,
+    write_chequers,
+    write_vectors,
+)
+from tests.processes import Job, real_command, succeed_on, wait_for_steps
+
+FAIR = ["--multirun", "sweep=fair", "experiment=probe", *ON_VECTORS]
+
+
+@pytest.fixture(scope="module")
+def small_sweep(tmp_path_factory):
+    """Its overrides, and its report when nothing disturbs it."""
+    root = tmp_path_factory.mktemp("fair")
+    data = write_vectors(root / "x.npz", **vector_arrays(separation=1))
+    overrides = [*FAIR, data, "sweep.rates=3", "train.epochs=4"]
+    succeed("train", *overrides, f"run_dir={root / 's'}")
+    assert not list(root.rglob("eval"))
+    succeed("eval", f"run={root / 's'}")
+    return overrides, root / "s"
+
+
+def essentials(folder):
+    return {h: (each["settings"], each["log_loss"]) for h, each in report(folder)["chosen"].items()}
+
+
+def test_winners_are_chosen_on_the_hold_out_and_only_they_see_the_validation_set(small_sweep):
+    _, folder = small_sweep
+    found = report(folder)
+    runs = {path.parent: RunDir(path.parent).read_config() for path in folder.glob("*/config.yaml")}
+    assert {config.data.holdout_per_class for config in runs.values()} == {10}
+    assert (found["split"], found["images"], len(runs)) == ("val", 120, 2 * (3 + 2))
+    for head, chosen in found["chosen"].items():
+        trials = {p: c for p, c in runs.items() if (c.head, c.seed) == (head, 0)}
+        last = {path: metrics(path)[-1] for path in trials}
+        best = min(last, key=lambda p: (last[p]["held_out_top1_error"], last[p]["held_out_loss"]))
+        key = f"{head}.lr_multiplier"
+        assert chosen["settings"] == {key: trials[best].substance()[key]}
+        assert (chosen["trials"], chosen["seeds"]) == (len(trials), 3) == (3, 3)
+        assert [run["config"]["seed"] for run in chosen["runs"]] == [0, 1, 2]
+        errors = [run["top1_error"] for run in chosen["runs"]]
+        assert chosen["top1_error"] == pytest.approx(np.mean(errors))
+    assert len(list(folder.glob("*/eval/results/*"))) == 6
+    assert "over seeds and vectors" in found["verdict"]
+    assert "Scoring" not in succeed("eval", f"run={folder}")
+
+
+def test_a_killed_sweep_continues_to_the_same_verdict(small_sweep, tmp_path):
+    overrides, expected = small_sweep
+    job = Job(1, real_command, "train", *overrides, f"run_dir={tmp_path}")
+    wait_for_steps(tmp_path / "head-softmax_softmax.lr_multiplier-0.667_seed-0", 1)
+    os.killpg(job.processes[0].pid, signal.SIGKILL)
+    job.processes[0].join()
+    assert "has not finished" in refusal("eval", f"run={tmp_path}")
+    assert "Run:      " + str(tmp_path / "head-forest_forest.lr_multiplier-40.0_seed-0") not in (
+        succeed("train", *overrides, f"run_dir={tmp_path}", "evaluate=true")
+    )
+    assert essentials(tmp_path) == essentials(expected)
+
+
+def test_whichever_part_ends_last_trains_the_seeds_and_writes_the_verdict(small_sweep, tmp_path):
+    overrides, expected = small_sweep
+    part = [*overrides, f"run_dir={tmp_path}", "evaluate=true"]
+    assert "left to other jobs" in succeed("train", "--part=1/2", *part)
+    assert not (tmp_path / "eval").exists()
+    assert "After 3 trials of each head" in succeed_on(2, "train", "--part=0/2", *part)
+    for head, (settings, log_loss) in essentials(expected).items():
+        assert essentials(tmp_path)[head] == (settings, pytest.approx(log_loss, rel=1e-3))
+
+
+def test_other_settings_in_the_same_folder_are_refused_and_spoil_nothing(small_sweep):
+    overrides, folder = small_sweep
+    plan = (folder / "sweep.json").read_text()
+    assert "other settings" in refusal("train", *overrides, f"run_dir={folder}", "train.lr=0.01")
+    assert (folder / "sweep.json").read_text() == plan
+
+
+def test_a_grid_that_misses_the_softmaxs_rate_gives_a_warning_and_no_win(tmp_path):
+    data = write_vectors(tmp_path / "x.npz", **vector_arrays(10, separation=2))
+    grids = "softmax.lr_multiplier=0.001,0.01", "forest.lr_multiplier=40,1e38", "seed=3,5"
+    folder = dndfnet.train(*FAIR[1:], data, *grids, "train.epochs=6", f"run_dir={tmp_path / 's'}")
+    found = dndfnet.evaluate(folder)
+    assert found["chosen"]["forest"]["trials"] == 2
+    assert "softmax.lr_multiplier=0.01 is the highest value" in found["verdict"]
+    assert "undertrained" in found["verdict"] and "beats" not in found["verdict"]
+
+
+def test_a_tuned_softmax_that_cannot_fit_the_data_is_beaten(tmp_path):
+    data = write_chequers(tmp_path / "x.npz")
+    settings = "sweep.rates=3", "train.epochs=8", "forest.online_refresh=50", "evaluate=true"
+    settings += "forest.initial_leaves=uniform", "forest.init_scale=2", "train.weight_decay=0"
+    succeed("train", *FAIR, data, *settings, f"run_dir={tmp_path / 's'}")
+    assert "the forest beats the softmax" in report(tmp_path / "s")["verdict"]
+    assert "fits poorly at every rate" in report(tmp_path / "s")["verdict"]
+
+
+def test_trials_that_diverge_count_and_are_not_trained_again(tmp_path):
+    sweep = [*FAIR, write_vectors(tmp_path / "x.npz"), f"run_dir={tmp_path / 's'}", "seed=0,1"]
+    sweep += ["sweep.rates=1", "train.lr=0.05,1e30", "train.epochs=2"]
+    assert succeed("train", *sweep).count("did not learn") == 2
+    assert "Run:" not in succeed("train", *sweep)
+    assert "more train.epochs" not in succeed("train", *sweep, "train.epochs=3")
+    outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("s/*/trial.json")]
+    assert Counter(each["failure"] is None for each in outcomes) == {True: 4, False: 2}
+    assert {len(metrics(run)) for run in tmp_path.glob("s/*0.05*")} == {12}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "trials"),
+    [
+        ("", 7),
+        ("sweep.rates=2 forest.depth=4,6,8", 6),
+        ("sweep.rates=1 forest.depth=4,6 softmax.label_smoothing=0,0.1,0.2", 6),
+        ("sweep.rates=2 train.lr=0.01,0.1 head=forest,softmax", 4),
+        ("forest.lr_multiplier=1,2,3", 3),
+    ],
+)
+def test_both_heads_get_equally_many_trials(overrides, trials):
+    printed = succeed("train", "--cfg", "--multirun", "sweep=fair", *overrides.split())
+    configs = list(yaml.safe_load_all(printed))
+    assert Counter(config["head"] for config in configs) == {"forest": trials, "softmax": trials}
+    assert all(config["data"]["holdout_per_class"] for config in configs)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "sweep=fair forest.lr_multiplier=1,2 softmax.lr_multiplier=1,2,3",
+            "2 for the forest and 3",
+        ),
+        ("sweep=fair head=softmax", "both heads"),
+        ("sweep=fair data.first_classes=3,4", "cannot tune data.first_classes"),
+        ("sweep=fair sweep.seeds=1", "sweep.seeds=1 is not possible"),
+        ("sweep=fair seed=1,1", "two different seeds"),
+        ("sweep=fair sweep.rate=3", "Did you mean sweep.rates"),
+        ("sweep=unfair", "Give sweep=fair"),
+    ],
+)
+def test_a_sweep_that_cannot_be_fair_is_refused(overrides, message):
+    assert message in refusal("train", "--multirun", *overrides.split())
+
+
+def simulated_errors(random, by_sample, by_seed, advantage=0.0):
+    """Three seeds on 500 samples. The method has its own luck on each, and so has each seed."""
+    own = random.normal(0, by_sample, 500) + random.normal(0, by_seed, (3, 1)) - advantage
+    return own + random.normal(0, 0.2, (3, 500))
+
+
+@pytest.mark.parametrize(("by_sample", "by_seed"), [(0, 0), (0, 0.3), (0.5, 0), (0.5, 0.05)])
+def test_of_two_equal_methods_one_is_said_to_win_at_most_one_time_in_twenty(by_sample, by_seed):
+    random, wins = np.random.default_rng(0), Counter()
+    for advantage in [0] * 400 + [1.5] * 20:
+        hardness = random.normal(-0.5, 1, 500)
+        ours, theirs = (
+            (hardness + simulated_errors(random, by_sample, by_seed, each) > 0).astype(float)
+            for each in (advantage, 0)
+        )
+        wins[advantage] += over_seeds(ours, theirs).is_clear
+    assert wins[0] <= 0.06 * 400
+    assert wins[1.5] >= 10  # so it is not a test that never finds anything

@@ -1,0 +1,117 @@
+"""A sweep trains each setting once, in its own folder, and its report understands seeds."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dndfnet.cli.sweeps import sweep_configs
+from dndfnet.errors import UserError
+from dndfnet.training import loop
+from tests.helpers import ON_VECTORS, refusal, report, succeed, vector_arrays, write_vectors
+
+QUICK = ["--multirun", "experiment=probe", *ON_VECTORS, "train.epochs=2"]
+
+
+def folders(*overrides):
+    return [Path(config.run_dir).name for config in sweep_configs(overrides)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "runs"),
+    [
+        ("head=forest,softmax forest.depth=4,6", 3),
+        ("head=forest,softmax forest.depth=4,6 softmax.label_smoothing=0,0.1 seed=0,1", 8),
+        ("head=softmax forest.depth=4,6", 1),
+        ("train.lr=0.1,0.10,1e-1", 1),
+        ("forest.leaf_schedule=online,batch forest.online_decay=0.5,0.8", 3),
+        ("train.schedule=step,cosine train.step_factor=0.5,0.9", 3),
+        ("data.root='clean/imagenet','blurred/imagenet'", 2),
+        ("data.root='a/x','b/x' seed=0,1", 4),
+        ("train.max_steps=1,2", 2),
+    ],
+)
+def test_equal_settings_are_one_run_and_different_ones_have_a_folder_each(overrides, runs):
+    names = folders(*overrides.split())
+    assert len(set(names)) == len(names) == runs
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        "seed=range(0,1000000000000)",
+        "seed=shuffle(range(0,1000000000000))",
+        "train.lr=range(0.1,1,1e-12)",
+        "seed=range(0,100) train.epochs=range(1,100)",
+    ],
+)
+def test_a_sweep_that_is_too_large_is_refused_at_once(axes):
+    with pytest.raises(UserError, match="at most 1000 runs"):
+        sweep_configs(axes.split())
+
+
+def test_a_sweep_that_an_earlier_release_began_continues_in_its_folders(tmp_path):
+    data = write_vectors(tmp_path / "x.npz")
+    former = tmp_path / "s/head-softmax_forest.depth-2"
+    succeed("train", *QUICK[1:], data, "head=softmax", f"run_dir={former}", "train.max_steps=1")
+    axes = "head=forest,softmax", "forest.depth=2,3"
+    assert "Continuing from step 1" in succeed(
+        "train", *QUICK, data, *axes, f"run_dir={former.parent}"
+    )
+    assert len(list(former.parent.iterdir())) == 3
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sweep")
+    data = write_vectors(root / "x.npz", **vector_arrays(separation=1))
+    axes = "head=forest,softmax", "forest.depth=10,2", "seed=0,1"
+    assert succeed("train", *QUICK, data, *axes, f"run_dir={root / 's'}").count("Finished") == 6
+    succeed("train", *QUICK, data, "head=softmax", "seed=5,6", f"run_dir={root / 'control'}")
+    return root / "s"
+
+
+def test_each_setting_has_its_mean_and_spread_and_is_set_against_the_baseline(sweep):
+    succeed("eval", f"run={sweep}", f"baseline={sweep.with_name('control')}")
+    found = report(sweep)
+    names = [setting["name"] for setting in found["settings"]]
+    assert names == ["head=forest forest.depth=2", "head=forest forest.depth=10", "head=softmax"]
+    errors = {run["name"]: run["top1_error"] for run in found["sweep"]}
+    for setting in found["settings"]:
+        own = [errors[name] for name in setting["runs"]]
+        assert (setting["seeds"], setting["top1_error"]) == (2, pytest.approx(np.mean(own)))
+        assert setting["top1_deviation"] == pytest.approx(np.std(own, ddof=1))
+        gap = setting["comparison"]["across_runs"]["top1_difference"]
+        assert gap == pytest.approx(np.mean(own) - found["baseline"]["top1_error"])
+    best = min(found["settings"], key=lambda setting: setting["top1_error"])
+    assert (
+        f"{best['name']} has the lowest top-1 error, {best['top1_error']:.2f} ±" in found["verdict"]
+    )
+    assert "seed-" not in found["verdict"]
+    assert (sweep / "eval/figures/sweep.pdf").stat().st_size
+
+
+def test_a_sweep_over_seeds_alone_names_no_winner(sweep, tmp_path):
+    control = shutil.copytree(sweep.with_name("control"), tmp_path / "control")
+    shutil.copytree(control / "seed-5", control / "broken")
+    shutil.rmtree(control / "broken/checkpoints")
+    succeed("eval", f"run={control}", f"baseline={sweep / 'head-softmax_seed-0'}", "names=[A,B]")
+    verdict = report(control)["verdict"]
+    assert verdict.startswith("The top-1 error is") and "over 2 seeds" in verdict
+    assert "not of the methods" in verdict and "not scored: broken" in verdict
+
+
+def test_a_baseline_must_be_one_setting(sweep):
+    assert "more than seeds" in refusal("eval", f"run={sweep}", f"baseline={sweep}")
+
+
+def test_a_slow_first_step_is_not_counted_in_a_runs_hours(tmp_path, monkeypatch):
+    # Each step reads the clock three times, and the first seems to take an hour more.
+    readings = (second + 3600 * (second >= 2) for second in itertools.count())
+    clock = type("Clock", (), {"perf_counter": readings.__next__, "monotonic": lambda: 0})
+    monkeypatch.setattr(loop, "time", clock)
+    data = write_vectors(tmp_path / "x.npz")
+    succeed("train", *QUICK[1:], data, f"run_dir={tmp_path / 'run'}", "evaluate=true")
+    assert report(tmp_path / "run")["runs"][0]["training"]["hours"] == pytest.approx(8 * 2 / 3600)
