@@ -238,3 +238,24 @@ stages:
       - forest.init_scale=0.03
       - *adamw
       - head=softmax softmax.lr_multiplier=3,10,30 train.weight_decay=2e-4,1e-1
+
+  rung_200:
+    shared: [*rung, data.first_classes=200 forest.depth=13 train.batch_size=20000]
+    trials:
+      - forest.lr_multiplier=3,1.5
+      - head=softmax softmax.lr_multiplier=10,30 train.weight_decay=2e-4
+
+  entropy:
+    shared: [*rung, data.first_classes=25 forest.depth=10 train.batch_size=2500]
+    trials:
+      - forest.fit_from=uniform forest.leaf_iterations=1,3,20
+      - ""
+
+  top_rung:
+    shared:
+      - *rung
+      - data.root=THOUSAND data.holdout_per_class=0 forest.depth=15 forest.routing_cache_gib=3
+      - train.batch_size=20000 train.epochs=5 train.eval_every=1
+    trials:
+      - forest.level_gain=2,1
+      - head=softmax softmax.lr_multiplier=10,100
