@@ -1,6 +1,7 @@
 #!/bin/bash
 # Train and evaluate every combination of the listed values, shared among the tasks of an array:
 #   sbatch [SBATCH FLAGS] slurm/sweep.sh forest.trees=1,5,10 forest.depth=10,12,15
+#   sbatch [SBATCH FLAGS] slurm/sweep.sh sweep=fair
 # The flags describe one task. See docs/cluster.md.
 #SBATCH --job-name=dndfnet-sweep
 #SBATCH --array=0-8

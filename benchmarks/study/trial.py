@@ -63,13 +63,8 @@ def run_trial(overrides: list[str], workshop: Workshop) -> Result:
     }
     if failure:
         return result
-    last = scored[-1]
-    if histogram := last.get("split_histogram"):
+    if histogram := scored[-1].get("split_histogram"):
         result["crisp"] = 100 * (histogram[0] + histogram[-1])
-    if run.read_config().backbone.frozen and training == overrides:
-        # The log has these scores, and eval.py would run the whole backbone to repeat them.
-        errors = {f"top{k}_error": last[f"held_out_top{k}_error"] for k in (1, 5)}
-        return result | errors | {"log_loss": last["held_out_loss"]}
     report = dndfnet.evaluate(run.path, *set(overrides) - set(training))
     newest = passes.Result.read(max(run.eval.glob("results/*.npz"), key=os.path.getmtime))
     assert newest, "the report was made from it"

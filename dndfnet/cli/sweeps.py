@@ -80,19 +80,23 @@ class Point:
     def folder_that_holds_it(self) -> str | None:
         """A sweep that was begun with other axes, or by an earlier release, may have one."""
         for name in (self.usual_name(), self.name(), self.full_name()):
-            run = RunDir(Path(self.config.run_dir, name))
-            if run.config_file.exists() and self._has_its_paths(run.read_config()):
+            if self._run(name).config_file.exists() and not self.has_other_data(name):
                 return name
         return None
 
     def full_name(self) -> str:
         return folder_name(f"{each.key_or_group}-{each.value()}" for each in self.chosen)
 
-    def _has_its_paths(self, stored: Config) -> bool:
-        """Only a swept data.root is shortened in a name, and so may stand for another."""
-        swept = any(each.key_or_group == "data.root" for each in self.chosen)
-        root = stored.data.root
-        return not swept or root == self.config.data.root or not Path(root or "").exists()
+    def has_other_data(self, name: str) -> bool:
+        """Only a swept data.root is shortened in a name, which may then stand for another."""
+        is_swept = any(each.key_or_group == "data.root" for each in self.chosen)
+        if not (is_swept and self._run(name).config_file.exists()):
+            return False
+        root = self._run(name).read_config().data.root
+        return root != self.config.data.root and Path(root or "").exists()  # or it has moved
+
+    def _run(self, name: str) -> RunDir:
+        return RunDir(Path(self.config.run_dir, name))
 
 
 def distinct(
@@ -118,7 +122,7 @@ def placed(points: Sequence[Point]) -> list[Config]:
     configs: dict[str, Config] = {}
     for point, own, name in zip(points, held, wanted, strict=True):
         folder = point.config.run_dir
-        is_anothers = claims[folder, name] > 1 or RunDir(Path(folder, name)).config_file.exists()
+        is_anothers = claims[folder, name] > 1 or point.has_other_data(name)
         run_dir = str(Path(folder, own or (point.full_name() if is_anothers else name)))
         if run_dir in configs:
             raise UserError(f"Two runs of this sweep would share {run_dir}. Give another run_dir.")

@@ -13,6 +13,7 @@ letter and mnist.
 
   --cfg        print every setting with its value, and stop
   --multirun   train each combination of values such as forest.depth=6,8, one after another
+  sweep=fair   tune both heads equally on a hold-out, and train each winner over three seeds
   --part=I/N   with --multirun, take only every N-th combination, starting at number I from 0
 """
 

@@ -4,22 +4,28 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Event
 from typing import Literal
 
 import numpy as np
 
 from dndfnet.config.evaluation import EvalConfig
+from dndfnet.config.run import Config
 from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_width
 from dndfnet.errors import UserError
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.ensemble import Ensemble
 from dndfnet.evaluation.examples import examples
+from dndfnet.evaluation.feature_store import can_store, with_stored_features
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.evaluation.results import Pass, Result
 from dndfnet.evaluation.scoring import score, warn_about_unreadable
 from dndfnet.evaluation.tally import tally
+from dndfnet.models.classifier import Classifier
+from dndfnet.models.network import Network
 from dndfnet.runtime.device import prepare
 from dndfnet.runtime.provenance import circumstances
 from dndfnet.runtime.ranks import Ranks
@@ -192,7 +198,8 @@ def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble |
     prepare(ranks.device, config.precision)
     network = candidate.build(ranks.device)
     tap = ensemble.add if ensemble else iter
-    outcome, use = score(network, config, images, ranks, settings.crops, tap)
+    samples = _features_or_images(images, network, config, settings, ranks)
+    outcome, use = score(network, config, samples, ranks, settings.crops, tap)
     named = zip(outcome.heads, network.heads, strict=True)
     forests = {name: head.trees for name, head in named if head.trees}
     about = Pass(
@@ -209,6 +216,17 @@ def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble |
     result = Result(about, names, images.labels, outcome)
     _store(result, task.path, ranks)
     return result
+
+
+def _features_or_images(
+    images: ImageSet, network: Classifier, config: Config, settings: EvalConfig, ranks: Ranks
+) -> ImageSet:
+    """The runs of a sweep share a frozen backbone, which need not be run for each of them."""
+    plain = settings.crops == 1 and not settings.rescore
+    if plain and isinstance(network, Network) and can_store(config, network):
+        with suppress(UserError):  # the run's cache may be someone else's
+            return with_stored_features(images, network, config, ranks, Event()) or images
+    return images
 
 
 def _store(result: Result, path: Path, ranks: Ranks) -> None:

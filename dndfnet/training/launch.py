@@ -7,6 +7,7 @@ from threading import Event
 from dndfnet.config.run import Config
 from dndfnet.data.loading import check_loader
 from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_width
+from dndfnet.evaluation.feature_store import can_store, with_stored_features
 from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.device import describe, prepare
 from dndfnet.runtime.metrics_log import MetricsLog
@@ -16,7 +17,6 @@ from dndfnet.runtime.run_dir import RunDir
 from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from dndfnet.training import state as states
 from dndfnet.training.doubts import doubts
-from dndfnet.training.feature_store import can_store, with_stored_features
 from dndfnet.training.loop import Loop
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.planner import require_room

@@ -10,10 +10,10 @@ import torch
 
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
+from dndfnet.evaluation.feature_store import can_store
 from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK, block_votes
 from dndfnet.models.network import Network
 from dndfnet.runtime.ranks import Ranks
-from dndfnet.training.feature_store import can_store
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.step import Trainer
 

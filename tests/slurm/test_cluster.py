@@ -7,7 +7,7 @@ import pytest
 
 from dndfnet.runtime.ranks import slurm_port
 from dndfnet.runtime.run_dir import RunDir
-from tests.helpers import assert_same_run, metrics, report
+from tests.helpers import ON_VECTORS, assert_same_run, metrics, report, write_vectors
 from tests.slurm.harness import HERE, STAND_IN, fresh_clone
 
 NO_GPUS = "--gpus-per-node=0"
@@ -215,6 +215,18 @@ def test_a_sweep_trains_each_combination_once(cluster, clone, small):
     shutil.rmtree(runs[0] / "eval")
     cluster.submit(clone, *ONE_NODE, "slurm/eval.sh", f"run={runs[0]}", **real).ends("COMPLETED")
     assert report(runs[0])["heads"] == expected["heads"]
+
+
+def test_an_array_shares_a_fair_sweep_and_writes_one_verdict(cluster, clone, tmp_path):
+    sweep = ["sweep=fair", "experiment=probe", *ON_VECTORS, write_vectors(tmp_path / "x.npz")]
+    sweep += ["sweep.rates=2", "sweep.seeds=2", "train.epochs=2"]
+    real = {"DNDFNET_PYTHON": sys.executable}
+    cluster.submit(clone, NO_GPUS, "--array=0-1", "slurm/sweep.sh", *sweep, **real).ends(
+        "COMPLETED"
+    )
+    (folder,) = clone.glob("runs/fair_probe*")
+    chosen = report(folder)["chosen"]
+    assert [(each["trials"], each["seeds"]) for each in chosen.values()] == [(2, 2)] * 2
 
 
 def test_a_job_that_overruns_its_time_limit_comes_back_until_it_is_cancelled(interrupted):

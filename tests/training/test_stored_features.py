@@ -5,8 +5,8 @@ from threading import Event
 
 import pytest
 
+from dndfnet.evaluation import feature_store
 from dndfnet.models.timm_backbone import TimmBackbone
-from dndfnet.training import feature_store
 from tests.helpers import assert_same_run, command, refusal, succeed
 from tests.processes import Job, real_command
 
@@ -35,6 +35,8 @@ def test_stored_features_give_the_live_run_and_each_image_is_seen_once(frozen, t
     assert sum(seen) == 21 + 5
     succeed("train", *frozen, "head=softmax", "train.lr=0.1", f"run_dir={tmp_path}/second")
     assert sum(seen) == 21 + 5
+    succeed("eval", f"run={tmp_path}/second")
+    assert sum(seen) == 21 + 5  # a softmax has no paths to show
     succeed("train", *frozen, "backbone.store_features=false", f"run_dir={tmp_path}/live")
     assert sum(seen) > 3 * 21
     assert_same_run(tmp_path / "stored", tmp_path / "live", tolerance=2e-3)
