@@ -1,10 +1,20 @@
-# Each target sets up .venv first if it has to.
+# A target sets up .venv first if it has to.
 PYTHON ?= python3
 BIN := .venv/bin
+DALI = dali-cuda$(if $(wildcard .venv/.cuda12),12,13)
 
-.PHONY: install demo test lint benchmark gpu-check
+.PHONY: install install-cuda12 install-tests demo test lint benchmark gpu-check
 
 install: .venv/.installed
+
+# For Maxwell, Pascal and Volta cards, or a driver older than 580. torch 2.14 is the last for them.
+install-cuda12:
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python -m pip install 'torch<2.15' torchvision --index-url https://download.pytorch.org/whl/cu126
+	$(BIN)/python -m pip install -e '.[dali-cuda12]'
+	touch .venv/.cuda12 .venv/.installed
+
+install-tests: .venv/.installed-for-tests
 
 demo: install
 	$(BIN)/python train.py run_dir=runs/demo
@@ -22,7 +32,9 @@ lint: .venv/.installed-for-tests
 benchmark: install
 	$(BIN)/python -m benchmarks.speed
 
-gpu-check: .venv/.installed-for-tests
+# Installs nothing, since a compute node may have no network.
+gpu-check:
+	@test -e .venv/.installed-for-tests || { echo "Run 'make install-tests' first."; exit 1; }
 	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
@@ -33,5 +45,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[dev,dali-cuda13]'
+	$(BIN)/python -m pip install -e '.[dev,$(DALI)]'
 	touch $@ .venv/.installed

@@ -17,15 +17,17 @@ from dndfnet.files import write_text
 from dndfnet.runtime.device import choose_device, describe
 
 LINES_KEPT = 15
+# The other races hold several whole networks at once, which a 12 GB card cannot.
+ONE_TREE = ["tree", "tree-saturated", "walk", "leaves"]
 
 
 def parts(page: Path) -> dict[str, list[str]]:
     """Titles, and the arguments of `python -m`."""
     cuda = ["--device", "cuda"]
     return {
-        "Tests": ["pytest", "-q", "-m", "gpu"],
+        "Tests, with NCCL and DALI": ["pytest", "-q", "-m", "gpu"],
         "A rank's share of a published step, in 12 GB": ["benchmarks.memory", "share", *cuda],
-        "Timings": ["benchmarks.speed", *cuda, "--page", str(page)],
+        "Timings": ["benchmarks.speed", *cuda, "--page", str(page), "--only", *ONE_TREE],
     }
 
 

@@ -42,10 +42,10 @@ def main() -> None:
         for kind, gap in largest_differences(together, alone).items():
             print(f"  {kind:<10}{gap:.1e}")
     plan = make_plan(run_config(OVERRIDES), IMAGES, CLASSES, ranks, on_gpu=False)
-    at_the_start = 4 * plan.parameters * (ranks - 1)  # the first rank's weights go to the others
+    at_the_start = plan.shapes.parameter_bytes() * (ranks - 1)  # the first rank's go to the others
     print(
         f"Sent by a rank in a step: {(sent - at_the_start) / ranks / STEPS / 1e6:.1f} MB "
-        f"over the loopback interface, and {plan.traffic_bytes / 1e6:.1f} MB by the planner"
+        f"over the loopback interface, and {plan.shapes.traffic() / 1e6:.1f} MB by the planner"
     )
 
 

@@ -10,10 +10,11 @@ run_dir: null # null: a folder under runs/, named after the experiment and the o
 init_from: null # a run or checkpoint whose weights and leaves a new run starts from
 seed: 0
 device: auto # auto, cpu, cuda or cuda:N
-precision: float32 # float32 or bfloat16; routing and leaves stay float32
+precision: float32 # float32, tf32 or bfloat16; routing and leaves stay float32
 deterministic: false # make a GPU repeat a run bit for bit, as a CPU always does; slower
 head: forest # forest or softmax
 evaluate: false # write the report when training finishes
+planned: [] # settings that are sized to a GPU's memory, unless the command gives them
 
 backbone:
   name: googlenet # or lenet, or the name of any timm model

@@ -53,12 +53,13 @@ def evaluate(run: Run | Sequence[Run], *overrides: str) -> dict[str, Any]:
 @contextmanager
 def _as_a_guest() -> Iterator[None]:
     """Leave the caller's random numbers and torch's switches as they were."""
-    cudnn, deterministic = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
-    switches = cudnn.benchmark, cudnn.allow_tf32
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    switches = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
     try:
         with messages_on_console(), torch.random.fork_rng(devices=[]), torch.enable_grad():
             yield
     finally:
         if deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(deterministic)
-        cudnn.benchmark, cudnn.allow_tf32 = switches
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = switches

@@ -9,5 +9,9 @@ class FailedToLearn(UserError):
     """A run diverged or died. In a search that is a trial's result, and not a fault."""
 
 
+class SharedError(UserError):
+    """Every rank raises the same one, so only the first need print it."""
+
+
 class RunIsBusy(UserError):
     """Another job holds the run's lock."""

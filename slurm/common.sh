@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by train.sh, eval.sh and sweep.sh.
+# Sourced by the job scripts.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 STOPPED=75 # train.py has saved an unfinished run
@@ -59,19 +59,21 @@ choose_settings() {
 
 # Sets `layout`, srun's options for one rank a GPU, or without GPUs for the job's own tasks.
 lay_out_ranks() {
-    local nodes=$SLURM_JOB_NUM_NODES ranks gpus
+    local nodes=$SLURM_JOB_NUM_NODES per_task=${SLURM_GPUS_PER_TASK-} ranks gpus
     ranks=${SLURM_NTASKS:-$((nodes * ${SLURM_NTASKS_PER_NODE:-1}))}
     # Without these, a step takes all that the job was given. With them, srun would obey the
     # script's own GPU count over the user's --gres, and count CPUs differently in each version.
     unset SLURM_GPUS_PER_NODE SLURM_{NTASKS,NPROCS,NTASKS_PER_NODE,CPUS_PER_TASK,TRES_PER_TASK}
+    # NCCL can reach a neighbouring GPU directly only if every rank sees all of its node's.
+    unset SLURM_{GPUS,GPUS_PER_TASK,GPU_BIND,TRES_BIND,NTASKS_PER_GPU,CPUS_PER_GPU}
     layout=(--nodes="$nodes" --export=ALL --cpu-bind=none)
     if ((${SLURM_GPUS_ON_NODE:-0})); then
         # Ask a step: under --exclusive this script sees more GPUs than the ranks will.
-        gpus=$(srun "${layout[@]}" --ntasks-per-node=1 printenv SLURM_GPUS_ON_NODE | sort -u)
+        gpus=$(srun "${layout[@]}" --ntasks="$ranks" printenv SLURM_GPUS_ON_NODE | sort -u)
         [[ $gpus =~ ^[1-9][0-9]*$ ]] ||
             fail "Cannot find the same number of GPUs on each node. Ask with --gpus-per-node."
         ranks=$((nodes * gpus))
-        layout+=(--ntasks-per-node="$gpus")
+        layout+=(--ntasks-per-node="$gpus" ${per_task:+"--gpus-per-node=$gpus"})
     fi
     layout+=(--ntasks="$ranks")
 

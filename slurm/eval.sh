@@ -5,6 +5,9 @@
 #SBATCH --job-name=dndfnet-eval
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=6
+#SBATCH --mem=48G
+#SBATCH --time=2:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

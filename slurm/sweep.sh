@@ -7,6 +7,9 @@
 #SBATCH --array=0-8
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=6
+#SBATCH --mem=48G
+#SBATCH --time=24:00:00
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -4,6 +4,7 @@
 experiment: baseline
 head: softmax # published [P]
 precision: float32 # assumed [A]
+planned: [train.micro_batch_size] # assumed [A]; does not change the result
 data:
   image_size: 100 # published [S]
   train_crop: resize # assumed [A]: no augmentation

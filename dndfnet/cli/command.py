@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +10,11 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from dndfnet.errors import UserError
+from dndfnet.errors import SharedError, UserError
 
 STOPPED = 75  # EX_TEMPFAIL: the run was saved before its end, and the same command continues it
+# As torch's allocators, the CUDA runtime and cuBLAS or cuDNN put it.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_ALLOC_FAILED|ALLOCATION_FAILED")
 
 
 class _Console(logging.Handler):
@@ -25,12 +28,15 @@ class _Console(logging.Handler):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
 @contextmanager
 def messages_on_console() -> Iterator[None]:
     log = logging.getLogger("dndfnet")
     level, handlers, propagate = log.level, log.handlers, log.propagate
-    is_first_rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
-    log.setLevel(level or (logging.INFO if is_first_rank else logging.ERROR))
+    log.setLevel(level or (logging.INFO if _is_first_rank() else logging.ERROR))
     log.handlers, log.propagate = [_Console()], False
     try:
         yield
@@ -57,12 +63,14 @@ def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) 
     try:
         with messages_on_console():
             sys.exit(work(arguments))
+    except SharedError as error:
+        sys.exit(f"error: {error}" if _is_first_rank() else 1)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and " memory" not in str(error):
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         sys.exit(
             f"error: Out of memory. {str(error).partition('. ')[0]}\n"

@@ -113,13 +113,14 @@ def _evaluate_sweep(folder: Path, runs: list[Path], settings: EvalConfig, ranks:
 
 def _evaluate_search(search: Search, settings: EvalConfig, ranks: Ranks) -> Path:
     """Only the winners' runs ever see the validation samples."""
-    if settings.baseline or settings.checkpoint:
+    if settings.baseline or settings.checkpoint or settings.split == "holdout":
         raise UserError(
-            f"{search.folder} is a fair sweep, which compares its own winners at their last step. "
-            "Leave baseline and checkpoint out, or give some of its runs as 'run=[A,B,C]'."
+            f"{search.folder} is a fair sweep, which compares its own winners, at their last step "
+            "and on the validation set. Leave baseline, checkpoint and split out, or give some of "
+            "its runs as 'run=[A,B,C]' split=val."
         )
     require_names(settings.names, 2)
-    settings = settings.model_copy(update={"split": settings.split or "val"})
+    settings = settings.model_copy(update={"split": "val"})
     folders = ranks.on_first(search.finished_runs)
     candidates = [_candidate(run, None, settings, ranks) for own in folders.values() for run in own]
     entries = _each_alone(candidates, settings, ranks)

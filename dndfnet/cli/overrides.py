@@ -153,6 +153,8 @@ def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Con
     for key, value in inherited(RunDir(values["run_dir"]), experiment, keys).items():
         group, _, name = key.rpartition(".")
         (values[group] if group else values)[name] = value
+    if isinstance(values["planned"], list | tuple):
+        values["planned"] = [key for key in values["planned"] if key not in given]
     return checked(Config, values)
 
 

@@ -1,11 +1,13 @@
 """Say what a run will need, before anything is queued.
 
-  dndfnet-plan experiment=paper cluster=k40 ranks=12
+  dndfnet-plan experiment=paper card=a100 ranks=8
   dndfnet-plan experiment=paper data.root=DIR forest.depth=12 ranks=8 trial=true
 
-It takes the overrides of dndfnet-train, and two of its own:
+It takes the overrides of dndfnet-train, and three of its own:
 
   ranks=N      the number of GPUs or processes (1)
+  card=NAME    plan for a GPU that is not here, and estimate the hours from its data sheet: k40,
+               m40, p100, 1080ti, v100, t4, rtx3090, rtx4090, l40s, a100, a100-80gb or h100
   trial=true   time a few steps on this machine's device, and estimate the run's hours
 
 Without data.root it assumes ImageNet's size. The exit status is 1 if the run does not fit.
@@ -13,15 +15,21 @@ Without data.root it assumes ImageNet's size. The exit status is 1 if the run do
 
 import logging
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import PositiveInt
+from pydantic import AfterValidator, PositiveInt
+from tqdm import tqdm
 
 from dndfnet.cli.command import run_command
 from dndfnet.cli.overrides import checked, run_config, take_own
 from dndfnet.config.base import Settings
+from dndfnet.config.cards import CARDS, known_card
 from dndfnet.config.data import DataConfig
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
+
+if TYPE_CHECKING:
+    from dndfnet.training.planner import Plan
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +37,7 @@ log = logging.getLogger(__name__)
 class _Options(Settings):
     ranks: PositiveInt = 1
     trial: bool = False
+    card: Annotated[str, AfterValidator(known_card)] | None = None
 
 
 def main() -> None:
@@ -43,54 +52,88 @@ def _work(arguments: Sequence[str]) -> int:
 def _plan(config: Config, options: _Options) -> int:
     import torch
 
-    from dndfnet.runtime.device import choose_device, describe, prepare
+    from dndfnet.runtime.device import choose_device
     from dndfnet.runtime.ranks import Ranks
     from dndfnet.training.planner import GIB, make_plan, memory_limit
-    from dndfnet.training.trial import timed_trial
 
     config, (images, held_out, classes) = _with_data(config)
+    card = CARDS[options.card] if options.card else None
     # A login node can plan for GPUs that it does not have.
-    elsewhere = config.device.startswith("cuda") and not torch.cuda.is_available()
-    here = Ranks(choose_device("cpu" if elsewhere and not options.trial else config.device))
+    elsewhere = bool(card) or (config.device.startswith("cuda") and not torch.cuda.is_available())
+    here = Ranks(choose_device("cpu" if elsewhere else config.device))
     plan = make_plan(config, images, classes, options.ranks, elsewhere or here.device.type != "cpu")
+    if config.cluster.memory_gib:
+        source, limit = "cluster.memory_gib", int(config.cluster.memory_gib * GIB)
+    elif card:
+        source, limit = f"the {card.name}", int(card.gib * GIB)
+    else:
+        source, limit = "this machine", 0 if elsewhere else memory_limit(config, here)
+    plan = plan.sized_for(limit) if limit else plan
+    _describe(plan, options.ranks)
 
+    if not limit:
+        _line("Fits", "unknown: name the GPU as card=NAME, or its size as cluster.memory_gib=N")
+    elif plan.memory_bytes > limit:
+        _line("Fits", f"no: {source} allows {limit / GIB:.2f} GiB. {plan.advice(limit)}")
+        return 1
+    else:
+        _line("Fits", f"yes: {source} allows {limit / GIB:.2f} GiB")
+
+    if card:
+        flops = plan.shapes.flops() / plan.shapes.batch * images
+        flops *= plan.order.last_step / plan.order.steps_per_epoch
+        least, most = card.hours(flops / options.ranks, config.precision)
+        hours = f"{least:,.1f} to {most:,.1f} hours on {options.ranks} × {card.name}"
+        _line("Time", f"{hours}: an estimate from its data sheet, not a measurement")
+    if options.trial:
+        _time(plan, held_out, classes, options.ranks)
+    elif not card:
+        _line("Time", "add card=NAME for an estimate, or trial=true on the hardware itself")
+    return 0
+
+
+def _describe(plan: "Plan", ranks: int) -> None:
+    from dndfnet.training.planner import GIB
+
+    config, shapes = plan.config, plan.shapes
     every = config.checkpoint.keep_every_epochs
-    milestones = config.train.epochs // every if every else 0
+    kept = config.checkpoint.keep + 1 + (config.train.epochs // every if every else 0)
+    leaves = shapes.trees * shapes.table // 4
     _line("Steps", f"{plan.order.last_step:,}, at {plan.order.steps_per_epoch:,} an epoch")
-    _line("Parameters", f"{plan.parameters:,}, and {plan.leaf_probabilities:,} leaf probabilities")
-    _line(
-        "Checkpoint",
-        f"{plan.checkpoint_bytes / GIB:,.2f} GiB, and room is needed for "
-        f"{config.checkpoint.keep + 1 + milestones}",
-    )
-    _line("Traffic", f"{plan.traffic_bytes / 1e9:,.2f} GB from each rank in a step")
-    _line("Memory", f"{plan.memory_bytes / GIB:,.2f} GiB a rank, with ranks={options.ranks}")
+    _line("Parameters", f"{shapes.parameter_bytes() // 4:,}, and {leaves:,} leaf probabilities")
+    _line("Checkpoint", f"{plan.checkpoint_bytes / GIB:,.2f} GiB, and room is needed for {kept}")
+    _line("Arithmetic", f"{tqdm.format_sizeof(shapes.flops())}FLOP in a step, over all ranks")
+    _line("Traffic", f"{shapes.traffic() / 1e9:,.2f} GB from each rank in a step")
+    if plan.on_gpu:
+        planned = [f"{k}={v}" for k, v in config.effective().items() if k in config.planned]
+        if planned:
+            _line("Sized", " ".join(planned))
+        _line("Host", f"{plan.host_bytes / GIB:,.2f} GiB a rank")
+    _line("Memory", f"{plan.memory_bytes / GIB:,.2f} GiB a rank, with ranks={ranks}")
     for need in plan.needs:
         _line("", f"{need.size / GIB:8,.2f}  {need.what}")
 
-    if elsewhere and not config.cluster.memory_gib:
-        _line("Fits", "unknown: give the GPU's size as cluster.memory_gib=N")
-    else:
-        limit = memory_limit(config, here)
-        source = "cluster.memory_gib" if config.cluster.memory_gib else "this machine"
-        if plan.memory_bytes > limit:
-            _line("Fits", f"no: {source} allows {limit / GIB:.2f} GiB. {plan.advice(limit)}")
-            return 1
-        _line("Fits", f"yes: {source} allows {limit / GIB:.2f} GiB")
 
-    if not options.trial:
-        _line("Time", "add trial=true on the hardware that you will use")
-        return 0
-    prepare(here.device, config.precision, config.cluster.memory_gib)
-    timing = timed_trial(config, plan.order, held_out, classes, options.ranks, here)
+def _time(plan: "Plan", held_out: int, classes: int, ranks: int) -> None:
+    from dndfnet.runtime.device import choose_device, describe, prepare
+    from dndfnet.runtime.ranks import Ranks
+    from dndfnet.training.planner import claim_room
+    from dndfnet.training.trial import timed_trial
+
+    config = plan.config
+    here = Ranks(
+        choose_device("cuda" if plan.on_gpu and config.device == "auto" else config.device)
+    )
+    prepare(here.device, config.precision)
+    claim_room(plan, here)
+    timing = timed_trial(config, plan.order, held_out, classes, ranks, here)
     _line(
         "Time",
-        f"{timing.training_hours + timing.scoring_hours:,.2f} hours on {options.ranks} × "
+        f"{timing.training_hours + timing.scoring_hours:,.2f} hours on {ranks} × "
         f"{describe(here.device)}: {timing.step_seconds:,.2f} s a step, and "
         f"{timing.scoring_hours:,.2f} hours of scoring",
     )
     _line("", "Loading, communication and saving come on top.")
-    return 0
 
 
 def _with_data(config: Config) -> tuple[Config, tuple[int, int, int]]:

@@ -39,10 +39,11 @@ def _work(arguments: Sequence[str]) -> int:
     from dndfnet.data.loading import load
     from dndfnet.data.sets import image_files
     from dndfnet.evaluation import exported
-    from dndfnet.runtime.device import choose_device
+    from dndfnet.runtime.device import choose_device, prepare
 
     images = image_files([Path(path) for path in paths[1:]])
     device = choose_device(options.device)
+    prepare(device, "float32")
     model = exported.load(paths[0], device)
     config = exported.config_of(model)
     if config.backbone.inputs:

@@ -12,6 +12,7 @@ Arguments are Hydra overrides. Experiments: demo, tiny, modern, paper, baseline,
 letter and mnist.
 
   --cfg        print every setting with its value, and stop
+  --check      make every start-up check, time a few real steps, print the run's hours, and stop
   --multirun   train each combination of values such as forest.depth=6,8, one after another
   sweep=fair   tune both heads equally on a hold-out, and train each winner over three seeds
   --part=I/N   with --multirun, take only every N-th combination, starting at number I from 0
@@ -23,6 +24,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING
 
@@ -54,7 +56,7 @@ def _train(arguments: Sequence[str]) -> int:
     part = _part(flags)
     if is_fair(overrides):
         sweep = FairSweep.of(overrides)
-        if "--cfg" not in flags:
+        if not {"--cfg", "--check"} & set(flags):
             return train_fairly(sweep, part, stop)
         with suppress(UserError):  # the data may be out of this node's reach
             sweep = sweep.with_holdout()
@@ -67,7 +69,18 @@ def _train(arguments: Sequence[str]) -> int:
         settings = [config.model_dump(mode="json") for config in configs]
         yaml.safe_dump_all(settings, sys.stdout, sort_keys=False, allow_unicode=True)
         return 0
-    return train_each(configs, stop) if configs else 0
+    if not configs:
+        return 0
+    return _check(configs[0], stop) if "--check" in flags else train_each(configs, stop)
+
+
+def _check(config: Config, stop: Event) -> int:
+    from dndfnet.runtime.ranks import join_ranks
+    from dndfnet.training.check import check
+
+    with join_ranks(config.device, config.cluster.timeout_minutes) as ranks:
+        check(config, ranks, stop)
+    return 0
 
 
 def _part(flags: Sequence[str]) -> slice:
@@ -75,7 +88,7 @@ def _part(flags: Sequence[str]) -> slice:
     for flag in flags:
         if match := re.fullmatch(r"--part=(\d+)/([1-9]\d*)", flag):
             part = slice(int(match[1]), None, int(match[2]))
-        elif flag not in ("--cfg", "--multirun", "-m"):
+        elif flag not in ("--cfg", "--check", "--multirun", "-m"):
             raise UserError(f"There is no option {flag}. Settings are given as key=value.")
     return part
 
@@ -94,12 +107,16 @@ def train_each(configs: Sequence[Config], stop: Event) -> int:
                 more_to_do = config.evaluate or config is not configs[-1]
                 if not finished or (more_to_do and ranks.any(stop.is_set())[0]):
                     return STOPPED
-                _evaluate_or_say_how(config, ranks)
+                if config.evaluate or len(configs) == 1:
+                    _evaluate_or_say_how(config, ranks)
             except UserError as error:
                 if len(configs) == 1:
                     raise
                 log.warning(f"{config.run_dir} failed, and the sweep goes on. {error}")
                 failures += 1
+    if len(configs) > 1:
+        folder = str(Path(configs[0].run_dir).parent)
+        log.info(f"To score the sweep: dndfnet-eval {shlex.quote(f'run={folder}')}")
     if failures:
         raise UserError(f"{failures} of the sweep's {len(configs)} runs failed; see above.")
     return 0

@@ -23,7 +23,7 @@ def _known_device(name: str) -> str:
 
 
 Device = Annotated[str, AfterValidator(_known_device)]
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "tf32", "bfloat16"]
 HeadName = Literal["forest", "softmax"]  # each has a group of settings under its name
 
 PATH_KEYS = {
@@ -39,6 +39,7 @@ _OPERATIONAL = {
     "device",
     "deterministic",
     "evaluate",
+    "planned",
     "backbone.compile",
     "backbone.store_features",
     "checkpoint",
@@ -81,6 +82,7 @@ class Config(Settings):
     deterministic: bool
     head: HeadName
     evaluate: bool
+    planned: tuple[Literal["train.micro_batch_size", "forest.routing_cache_gib"], ...] = ()
     data: DataConfig
     backbone: BackboneConfig
     network: NetworkConfig

@@ -4,6 +4,7 @@ DALI gets only whole, baseline JPEGs. Pillow takes every other file, and any job
 fails, so both loaders find the same images unreadable, for the same reasons.
 """
 
+import io
 import logging
 import threading
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ from typing import Any
 
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
+from PIL import Image
 
 from dndfnet.data.batches import Decoder
 from dndfnet.data.crops import Plan, View
 from dndfnet.data.rendering import Failures, Job, render, render_one
 from dndfnet.data.storage import Location, read_bytes, read_header
+from dndfnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +63,18 @@ def dali_decoder(view: View, workers: int, gpu: int | None) -> Iterator[Decoder]
 
     with ThreadPoolExecutor(max(1, workers)) as readers:
         yield Decoder(render_with_dali, pipelines, _IMAGES_A_JOB)
+
+
+def try_dali(view: View, gpu: int | None) -> None:
+    """Decode one JPEG. In training, Pillow would quietly take over from a DALI that cannot."""
+    Image.new("RGB", (64, 48), "grey").save(encoded := io.BytesIO(), "JPEG")
+    try:
+        _run(_build_pipeline(view, 1, gpu), [(encoded.getvalue(), view.plan(64, 48, b""))])
+    except RuntimeError as error:
+        raise UserError(
+            f"DALI cannot decode here: {' '.join(str(error).split())[:300]}\nInstall the build "
+            "for this driver's CUDA, dali-cuda12 or dali-cuda13, or give data.loader=torch."
+        ) from error
 
 
 def _prepare(location: Location, luck: bytes, view: View) -> tuple[bytes, Plan] | None:

@@ -23,7 +23,7 @@ from dndfnet.data.image_set import ImageSet, Vectors
 from dndfnet.data.views import ViewName, require_view, view_of
 from dndfnet.errors import UserError
 
-__all__ = ["Batch", "Request", "Unreadable", "check_loader", "load"]
+__all__ = ["Batch", "Request", "Unreadable", "check_loader", "load", "try_loader"]
 
 _CPU = torch.device("cpu")
 
@@ -44,6 +44,14 @@ def check_loader(config: DataConfig) -> None:
             "pip install '.[dali-cuda13]' (or '.[dali-cuda12]' for CUDA 12), "
             "or use data.loader=torch."
         )
+
+
+def try_loader(images: ImageSet, config: DataConfig, device: torch.device) -> None:
+    check_loader(config)
+    if config.loader == "dali" and not (images.pixels or images.vectors):
+        from dndfnet.data.dali_loader import try_dali
+
+        try_dali(view_of(config, "eval"), _gpu_number(device))
 
 
 @contextmanager
@@ -96,7 +104,10 @@ def _decoder(
 
     from dndfnet.data.dali_loader import dali_decoder
 
-    gpu = None
-    if device.type == "cuda":
-        gpu = torch.cuda.current_device() if device.index is None else device.index
-    return dali_decoder(view, config.workers, gpu)
+    return dali_decoder(view, config.workers, _gpu_number(device))
+
+
+def _gpu_number(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    return torch.cuda.current_device() if device.index is None else device.index

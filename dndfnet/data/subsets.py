@@ -64,7 +64,7 @@ def split_off_holdout(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]
     sizes = np.bincount(images.labels, minlength=len(images.classes))
     if len(small := np.flatnonzero((sizes > 0) & (sizes <= count))):
         raise UserError(
-            f"data.holdout_per_class={count} leaves no training image of class "
+            f"data.holdout_per_class={count} leaves no training sample of class "
             f"{images.classes[small[0]]}, which has {sizes[small[0]]}. Hold out fewer."
         )
     held = _rank_in_class(images.labels, images.index.identities[images.rows]) < count

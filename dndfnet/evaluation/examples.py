@@ -36,7 +36,7 @@ def examples(
     if found and (trees := network.heads[-1].trees):
         features = network.features(batch.images.to(device))[-1]
         logits = trees[0].logits(trees[0].splits.inputs(features), trees[0].splits.matrix())
-        for example, f in zip(found, logits, strict=True):
+        for example, f in zip(found, logits[:, : len(trees[0].splits.bias)], strict=True):
             example["path"] = likeliest_path(trees[0], f) if f.isfinite().all() else None
     return found
 

@@ -5,6 +5,7 @@ The jobs of an array and eval.py all work the winners out from the same files, s
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,7 +32,7 @@ class Trial(BaseModel):
 class Outcome(_Stored):
     """How a trial ended: with scores on the hold-out, or with a failure to learn."""
 
-    digest: str  # tells it from what the same folder gave with fewer epochs
+    digest: str  # tells it from what the same folder gave under train.max_steps
     errors: dict[int, float] = {}  # by k
     log_loss: float | None = None
     failure: str | None = None
@@ -41,6 +42,7 @@ class Plan(_Stored):
     k: int  # the lowest top-k error wins
     seeds: list[int]  # the trials have the first
     holdout_per_class: int
+    fingerprint: str  # of the training samples
     trials: dict[str, list[Trial]]  # of each head
 
 
@@ -126,18 +128,17 @@ class Search:
                 edges[key] = "highest" if value == max(numbers) else "lowest"
         return edges
 
-    def gains_at_the_edge(self, head: str) -> bool:
-        """Whether going on past an edge looks promising, as it does not where all trials tie."""
-        (winner, best), *others = self.scored(head)
-        assert best.log_loss is not None
-        return any(
-            all(
-                best.log_loss < 0.99 * outcome.log_loss
-                for trial, outcome in others
-                if trial.settings[key] != winner.settings[key] and outcome.log_loss is not None
-            )
-            for key in self.edges(head)
-        )
+    def has_found_the_rate(self, head: str) -> bool:
+        """False if the log-loss is still falling at either end of the rates that were tried."""
+        key, best = f"{head}.lr_multiplier", dict[float, float]()
+        for trial, outcome in self.scored(head):
+            rate = trial.settings.get(key, 0)
+            best[rate] = min(best.get(rate, math.inf), outcome.log_loss or 0)
+        losses = [best[rate] for rate in sorted(best)]
+        if len(losses) == 1:
+            return False
+        # A head that is too weak for the data is a little less noisy at each lower rate.
+        return losses[-1] > min(losses[:-1]) and losses[0] > 0.99 * min(losses[1:])
 
 
 S = TypeVar("S", bound=_Stored)

@@ -43,23 +43,24 @@ def shard_by_class(
     if group is None:
         every_class = slice(0, classes)
         return ClassShard(features[order], labels[order], every_class, [every_class], None)
-    ranks = dist.get_world_size(group)
-    here = torch.bincount(labels, minlength=classes)
-    everywhere = here.clone()
-    dist.all_reduce(everywhere, group=group)
+    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+    # Who holds how many of each class says who sends what, for one wait of the host.
+    holdings = labels.new_zeros(ranks, classes)
+    holdings[rank].index_add_(0, labels, torch.ones_like(labels))
+    dist.all_reduce(holdings, group=group)
+    holdings = holdings.cpu()
+    everywhere = holdings.sum(0)
     before = everywhere.cumsum(0) - everywhere
-    even_cuts = torch.arange(ranks, device=labels.device) * everywhere.sum() // ranks
+    even_cuts = torch.arange(ranks) * everywhere.sum() // ranks
     edges = [*torch.searchsorted(before, even_cuts).tolist(), classes]
     all_classes = [slice(start, stop) for start, stop in pairwise(edges)]
-
-    sending = torch.stack([here[rows].sum() for rows in all_classes])
-    receiving = torch.empty_like(sending)
-    dist.all_to_all_single(receiving, sending, group=group)
+    mine = all_classes[rank]
+    sending = [int(holdings[rank, rows].sum()) for rows in all_classes]
+    receiving = holdings[:, mine].sum(1).tolist()
 
     def exchange(tensor: Tensor) -> Tensor:
-        received = tensor.new_empty(int(receiving.sum()), *tensor.shape[1:])
-        dist.all_to_all_single(received, tensor[order], receiving.tolist(), sending.tolist(), group)
+        received = tensor.new_empty(sum(receiving), *tensor.shape[1:])
+        dist.all_to_all_single(received, tensor[order], receiving, sending, group)
         return received
 
-    mine = all_classes[dist.get_rank(group)]
     return ClassShard(exchange(features), exchange(labels) - mine.start, mine, all_classes, group)

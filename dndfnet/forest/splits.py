@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from dndfnet.forest.kernels import Kernels, plain
-from dndfnet.forest.kernels.choice import kernels_for
+from dndfnet.forest.kernels.choice import Spreading, Variant, kernels_for
 from dndfnet.forest.products import add_linear_, linear
+
+_TENSOR_CORE_MULTIPLE = 8
 
 
 def draw_mask(nodes: int, in_features: int, split_inputs: int) -> Tensor:
@@ -19,8 +21,7 @@ def draw_mask(nodes: int, in_features: int, split_inputs: int) -> Tensor:
         for last in range(in_features - split_inputs, in_features):
             pick = torch.randint(last + 1, (nodes, 1))
             chosen.scatter_(1, pick.masked_fill(chosen.gather(1, pick), last), True)
-    bits = 1 << torch.arange(8, dtype=torch.uint8)
-    return (chosen.view(nodes, -1, 8) * bits).sum(2, dtype=torch.uint8)
+    return plain.pack(chosen)
 
 
 class Splits(nn.Module):
@@ -28,6 +29,9 @@ class Splits(nn.Module):
 
     With inputs per tree, `columns` picks them out of the features. With inputs per node, `mask`
     spreads the weights to a dense matrix, because one dense product is faster than a sparse one.
+
+    On a GPU the products' operands get spare rows and columns of zeros, since tensor cores want
+    multiples of 8, and 32,767 nodes and 500 inputs are not. The parameters have none.
     """
 
     columns: Tensor | None
@@ -55,14 +59,28 @@ class Splits(nn.Module):
             mask = draw_mask(nodes, in_features, split_inputs)
         self.register_buffer("columns", columns)
         self.register_buffer("mask", mask)
+        self._is_held = False
         self._held_matrix: Tensor | None = None
         self._held_gradient: Tensor | None = None
 
-    def kernels_for(self, tensor: Tensor) -> Kernels:
-        return kernels_for(tensor, self.kernel, depth=len(self.weight).bit_length())
+    @property
+    def depth(self) -> int:
+        return len(self.weight).bit_length()
+
+    @property
+    def spare_rows(self) -> int:
+        return int(self.weight.is_cuda and len(self.weight) + 1 >= _TENSOR_CORE_MULTIPLE)
+
+    @property
+    def spreading(self) -> Spreading:
+        return Spreading(self.depth, self._width + self._spare_columns, self.weight.shape[1])
+
+    def kernels_for(self, tensor: Tensor, variant: Variant | None = None) -> Kernels:
+        return kernels_for(tensor, self.kernel, variant or self.spreading)
 
     def inputs(self, features: Tensor) -> Tensor:
-        return features if self.columns is None else features.index_select(1, self.columns)
+        """The columns that `matrix` multiplies."""
+        return _padded(self._chosen(features), 0, self._spare_columns)
 
     def matrix(self, weight: Tensor | None = None) -> Tensor:
         """`weight`, by default the splits' own, as a [nodes, inputs] matrix outside autograd."""
@@ -70,19 +88,24 @@ class Splits(nn.Module):
             return self._held_matrix
         weight = (self.weight if weight is None else weight).detach()
         if self.mask is None:
-            return weight
-        return self.kernels_for(weight).expand(weight, self.mask, self.in_features)
+            return _padded(weight, self.spare_rows, self._spare_columns)
+        expand = self.kernels_for(weight).expand
+        return expand(weight, self.mask, self.spreading.in_features, self.spare_rows)
+
+    def offsets(self) -> Tensor:
+        """The biases, for the rows of `matrix`."""
+        return _padded(self.bias[None], 0, self.spare_rows)[0]
 
     def forward(self, features: Tensor) -> Tensor:
         """f, [samples, nodes], under autograd."""
         weight: Tensor = self.weight
         if self.mask is not None:
             weight = plain.expand(weight, self.mask, self.in_features)
-        return nn.functional.linear(self.inputs(features).to(weight.dtype), weight, self.bias)
+        return nn.functional.linear(self._chosen(features).to(weight.dtype), weight, self.bias)
 
     def weight_gradient(self, logit_gradient: Tensor, inputs: Tensor) -> Tensor | None:
         """∂L/∂weight, or None inside `held`, which collects it instead."""
-        if self._held_matrix is None:
+        if not self._is_held:
             return self._gather(linear(logit_gradient.T, inputs.T))
         if self._held_gradient is None:
             self._held_gradient = linear(logit_gradient.T, inputs.T).to(self.weight.dtype)
@@ -93,17 +116,33 @@ class Splits(nn.Module):
     @contextmanager
     def held(self) -> Iterator[None]:
         """Expand the weights once for many micro-batches, and set their gradient at the end."""
-        self._held_matrix = self.matrix()
+        # Padded copies for all trees would take gigabytes, and are quick to make again.
+        self._is_held, self._held_matrix = True, None if self.mask is None else self.matrix()
         try:
             yield
             self._held_matrix = None
             if self._held_gradient is not None:
                 self.weight.grad = self._gather(self._held_gradient)
         finally:
-            self._held_matrix = self._held_gradient = None
+            self._is_held, self._held_matrix, self._held_gradient = False, None, None
+
+    @property
+    def _width(self) -> int:
+        return self.in_features if self.columns is None else len(self.columns)
+
+    @property
+    def _spare_columns(self) -> int:
+        return -self._width % _TENSOR_CORE_MULTIPLE * self.spare_rows
+
+    def _chosen(self, features: Tensor) -> Tensor:
+        return features if self.columns is None else features.index_select(1, self.columns)
 
     def _gather(self, dense: Tensor) -> Tensor:
-        dense = dense.to(self.weight.dtype)
+        dense = dense[: len(self.weight)].to(self.weight.dtype)
         if self.mask is None:
-            return dense
+            return dense[:, : self._width].contiguous()
         return self.kernels_for(dense).gather(dense, self.mask, self.weight.shape[1])
+
+
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    return nn.functional.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from dndfnet.forest.kernels import Kernels, plain
+from dndfnet.forest.kernels import BLOCK_ELEMENTS, Kernels, plain
+from dndfnet.forest.kernels.choice import Walking, warm_up
 from dndfnet.forest.products import linear
 from dndfnet.forest.splits import Splits
-
-# Outside autograd, samples are routed in blocks of about this many leaf probabilities.
-BLOCK_ELEMENTS = 1 << 23
 
 # Is shown each block's f and μ, to keep statistics without a second pass.
 Watcher = Callable[["Tree", Tensor, Tensor], None]
@@ -31,15 +29,28 @@ class Tree(nn.Module):
 
     @property
     def depth(self) -> int:
-        return len(self.splits.bias).bit_length()
+        return self.splits.depth
 
     @property
     def kernels(self) -> Kernels:
-        return self.splits.kernels_for(self.leaves)
+        return self.splits.kernels_for(self.leaves, self._walking())
+
+    def warm_up(self) -> None:
+        """Compile and check the kernels that it needs under the present autocast."""
+        warm_up(self.leaves, self.splits.kernel, self._walking())
+        if self.splits.mask is not None:
+            warm_up(self.splits.weight, self.splits.kernel, self.splits.spreading)
+
+    def _walking(self) -> Walking:
+        kind, dtype = self.leaves.device.type, self.splits.weight.dtype
+        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+        counting = self.running_counts is not None
+        return Walking(self.depth, dtype, counting, bool(self.splits.spare_rows))
 
     def logits(self, inputs: Tensor, matrix: Tensor) -> Tensor:
         """f, in the precision of autocast if that is on."""
-        return linear(inputs.to(matrix.dtype), matrix, self.splits.bias)
+        return linear(inputs.to(matrix.dtype), matrix, self.splits.offsets())
 
     def routing_blocks(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
         """μ for one block of samples after another, never in less than float32."""
@@ -51,7 +62,7 @@ class Tree(nn.Module):
             logits = self.logits(self.splits.inputs(block), matrix)
             mu = self.kernels.route(logits)
             if watcher:
-                watcher(self, logits, mu)
+                watcher(self, logits[:, : mu.shape[1] - 1], mu)
             yield mu
 
     def forward(self, features: Tensor, watcher: Watcher | None = None) -> Tensor:
@@ -114,5 +125,5 @@ class _LogLoss(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             for_weight = ctx.splits.weight_gradient(gradient, (inputs * scale).to(gradient.dtype))
         if ctx.needs_input_grad[2]:
-            for_bias = gradient.sum(0) * scale
+            for_bias = gradient.sum(0)[: len(weight)] * scale
         return for_inputs, for_weight, for_bias, None, None

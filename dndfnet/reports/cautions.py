@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.stats import entropy
 
 from dndfnet.config.run import as_typed
 from dndfnet.reports.sides import Side, setting_of
@@ -54,6 +55,24 @@ def undertrained(loser: Side, winner: Side) -> str:
     )
 
 
+def at_chance(winner: Side) -> Iterator[str]:
+    """Overfitting alone can spoil the log-loss, so the error must be near chance's too."""
+    labels = winner.runs.member_results[0].labels
+    shares = np.bincount(labels) / len(labels)
+    losses = [result.tally.prediction.log_loss() for result in winner.runs.member_results]
+    guessing = 1 - shares.max()
+    if np.mean(losses) >= entropy(shares) and winner.runs.errors(1).mean() > 0.75 * guessing:
+        yield sentence(
+            f"{winner.subject} is undertrained too, and hardly better than chance. Check the data, "
+            "and try more train.epochs"
+        )
+
+
+def on_the_holdout(side: Side) -> Iterator[str]:
+    if side.runs.member_results[0].about.split == "holdout":
+        yield "These scores are on the hold-out. If that helped to choose a run, give split=val."
+
+
 def unknown_fit(loser: Side) -> Iterator[str]:
     if loser.runs.first.training and training_error(loser) is None:
         yield sentence(
@@ -99,8 +118,8 @@ def _heads_own(ours: Side, theirs: Side) -> Iterator[str]:
     keys += ["softmax.label_smoothing"] if values["softmax.label_smoothing"] else []
     own = listing([f"{key}={as_typed(values[key])}" for key in keys])
     yield (
-        f"Each head has settings of its own, such as {own}, and nothing here shows that both were "
-        "tuned equally well; sweep=fair does that."
+        f"Each head has settings of its own, such as {own}, and these runs alone do not show that "
+        "both were tuned equally well; the report of sweep=fair does."
     )
 
 

@@ -85,11 +85,14 @@ def _doubts(ours: Side, theirs: Side, outcomes: list[int]) -> dict[str, Any]:
     settings = differing_settings(ours.runs, theirs.runs)
     defeats = [(theirs, ours) if sign < 0 else (ours, theirs) for sign in {*outcomes} - {0}]
     undertrained = [pair for pair in defeats if cautions.is_undertrained(*pair)]
+    at_chance = [each for _, winner in defeats for each in cautions.at_chance(winner)]
     return {
         "settings": settings,
-        "undertrained": bool(undertrained),
+        "undertrained": bool(undertrained or at_chance),
         "cautions": [
             *(cautions.undertrained(*pair) for pair in undertrained),
+            *at_chance,
+            *cautions.on_the_holdout(ours),
             *(each for loser, _ in defeats for each in cautions.unknown_fit(loser)),
             *cautions.unfinished(ours, theirs),
             *cautions.unmatched(ours, theirs, settings),

@@ -79,11 +79,15 @@ def _comparison(search: Search, ours: Side, theirs: Side) -> dict[str, Any]:
     loser, winner = (theirs, ours) if sign < 0 else (ours, theirs)
     doubts, undertrained = [], False
     if sign and cautions.is_undertrained(loser, winner):
-        # With its rate well inside the grid, a poor fit is the head's own doing.
-        undertrained = search.gains_at_the_edge(loser.runs.head)
-        words = "is undertrained" if undertrained else "fits poorly at every rate that was tried"
-        fit = cautions.poor_fit(loser, winner)
-        doubts.append(cautions.sentence(f"{loser.subject} {words}: {fit}. Try more train.epochs"))
+        # With its best rate inside the grid, a poor fit is the head's own doing.
+        undertrained = not search.has_found_the_rate(loser.runs.head)
+        poorly = f"{loser.subject} fits poorly even at its best rate: "
+        poorly += f"{cautions.poor_fit(loser, winner)}. More train.epochs may help it"
+        doubts.append(
+            cautions.undertrained(loser, winner) if undertrained else cautions.sentence(poorly)
+        )
+    if sign and (at_chance := [*cautions.at_chance(winner)]):
+        doubts, undertrained = doubts + at_chance, True
     for side in (ours, theirs):
         doubts += _about_the_search(search, side)
     doubts += cautions.unfinished(ours, theirs)
@@ -123,7 +127,8 @@ def _verdict(report: Report, ours: Side, theirs: Side) -> str:
     finding = (
         f"After {chosen[0]['trials']} trials of each head, "
         f"{outcome(sign, comparison['undertrained'], ours.subject, theirs.subject)}: on "
-        f"{report['images']:,} {report['unit']} and over {seeds} seeds, the top-{k} error is "
+        f"{report['images']:,} {report['unit']} and over {seeds} seeds, the top-{k} error's "
+        "mean and standard deviation are "
         f"{errors[0]} against {errors[1]} ({gap_over_seeds(across, k, report['unit'])})."
     )
     return " ".join([finding, *comparison["cautions"], against_paper(report, chosen[0]["runs"])])

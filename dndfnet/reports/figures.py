@@ -14,6 +14,7 @@ from dndfnet.reports.sides import Side
 from dndfnet.reports.style import COLOURS, Picture, add_legend, picture, styled
 
 _FEWEST_IN_A_BIN = 5
+_DOTTED = {"linestyle": ":", "markerfacecolor": "white"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def report_figures(sides: Sequence[Side], in_detail: bool = True) -> list[Pictur
     band = " Lines are means over the runs, in bands of one standard deviation." if several else ""
     drawings: dict[str, tuple[str, Callable[[Axes], None]]] = {
         "error_by_epoch": (
-            f"Top-{k} error on the {unit} that training watched, as in the paper's figure 5.{band}",
+            f"Top-{k} error on held-out {unit} as training went, as in the paper's figure 5.{band}",
             lambda axes: _errors(axes, series, k, in_detail),
         ),
         "loss_by_epoch": (
@@ -93,11 +94,12 @@ def _errors(axes: Axes, series: Sequence[_Series], k: int, in_detail: bool) -> N
         each.curve(error).draw(axes, each.label, color=each.colour, zorder=3)
         if in_detail:
             training = each.curve(f"train_top{k}_error")
-            training.draw(axes, f"{each.label}, training", color=each.colour, linestyle=":")
+            training.draw(axes, f"{each.label}, training", color=each.colour, **_DOTTED)
     if in_detail and len(heads := series[0].heads) > 1:
         for (name, label), colour in zip(heads.items(), COLOURS[2:], strict=False):
             series[0].curve(f"{error}/{name}").draw(axes, label, color=colour, linewidth=1)
-    axes.set(xlabel="Epoch", ylabel=f"Top-{k} error (%)", ylim=(0, None))
+    where = " on the hold-out" if series[0].runs.first.config.data.holdout_per_class else ""
+    axes.set(xlabel="Epoch", ylabel=f"Top-{k} error{where} (%)", xlim=(0, None), ylim=(0, None))
 
 
 def _losses(axes: Axes, series: Sequence[_Series]) -> None:
@@ -138,7 +140,7 @@ def _leaf_entropy(axes: Axes, series: _Series) -> None:
     colours = COLOURS[2:] if len(series.heads) > 1 else [series.colour]
     for (name, label), colour in zip(series.heads.items(), colours, strict=False):
         series.curve(f"leaf_entropy/{name}").draw(axes, label, color=colour)
-    axes.set(xlabel="Epoch", ylabel="Leaf entropy (bits)", ylim=(0, None))
+    axes.set(xlabel="Epoch", ylabel="Leaf entropy (bits)", xlim=(0, None), ylim=(0, None))
 
 
 def _by_trees(axes: Axes, series: _Series, k: int) -> None:

@@ -197,12 +197,17 @@ def _settings_table(report: Report, k: int) -> Table:
         if comparison := setting.get("comparison"):
             across = comparison["across_runs"]
             gap = Estimate(across[f"top{k}_difference"], *across[f"top{k}_interval_over_both"])
-            return [*cells, gap, "undertrained" if comparison["undertrained"] else ""]
+            loser = "the baseline" if gap.value < 0 else "this setting"
+            return [*cells, gap, loser if comparison["undertrained"] else ""]
         return [*cells, None, ""] if baseline else cells
 
     baseline = report["baseline"]
     columns = ["Setting", "Seeds", "Top-1 error", "Top-1 SD", "Top-5 error", "Top-5 SD"]
-    columns += ["Log-loss", "Hours", *([f"Top-{k} less baseline", "Loser"] if baseline else [])]
+    columns += [
+        "Log-loss",
+        "Hours",
+        *([f"Top-{k} less baseline", "Undertrained"] if baseline else []),
+    ]
     return Table(
         "settings",
         "The settings",

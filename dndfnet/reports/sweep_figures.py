@@ -35,7 +35,8 @@ def search_figure(search: Search, sides: Sequence[Side]) -> Picture:
             line = "o-" if len(dict(points)) == len(points) else "o"
             axes.plot(*zip(*points, strict=True), line, color=colour, gid=side.label)
             axes.plot(rate, trials[0][1].errors[k], "o", color=colour, markersize=9, mfc="none")
-        axes.set(xscale="log", xlabel="The head's lr_multiplier", ylabel=f"Top-{k} error (%)")
+        axes.set(xscale="log", xlabel="Learning-rate multiplier of the head")
+        axes.set(ylabel=f"Top-{k} error on the hold-out (%)")
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(NullFormatter())
         add_legend(figure)
@@ -46,7 +47,15 @@ def _rate(side: Side) -> float:
     return side.runs.first.config.substance()[f"{side.runs.head}.lr_multiplier"]
 
 
+def _time_unit(settings: Sequence[Setting]) -> tuple[str, int]:
+    """Its name, and how many make an hour."""
+    longest = max(each["hours"] for each in settings)
+    units = ("Hours", 1), ("Minutes", 60)
+    return next((unit for unit in units if longest * unit[1] >= 2), ("Seconds", 3600))
+
+
 def _by_setting(settings: Sequence[Setting], k: int) -> Picture:
+    unit, scale = _time_unit(settings)
     with styled(width=2 * WIDTH) as figure:
         figure.set_figheight(min(1.2 + 0.3 * len(settings), 60))
         error, cost = figure.subplots(1, 2, sharey=True)
@@ -56,11 +65,11 @@ def _by_setting(settings: Sequence[Setting], k: int) -> Picture:
             if deviation := each[f"top{k}_deviation"]:
                 error.plot([mean - deviation, mean + deviation], [row, row], "C0-", lw=6, alpha=0.3)
             error.plot(mean, row, "C0o")
-            cost.barh(row, each["hours"], 0.5, color="C0")
+            cost.barh(row, scale * each["hours"], 0.5, color="C0")
         labels = [textwrap.fill(each["name"], 60) for each in settings]
         error.set_yticks(range(len(settings)), labels)
         error.set(xlabel=f"Top-{k} error (%)", ylim=(len(settings) - 0.5, -0.5))
-        cost.set(xlabel="Hours")
+        cost.set(xlabel=unit)
         caption = (
             "Each setting's error, with its 95% interval, and its cost. A broad bar is one "
             "standard deviation over the seeds."
@@ -69,7 +78,7 @@ def _by_setting(settings: Sequence[Setting], k: int) -> Picture:
 
 
 def _by_depth(settings: Sequence[Setting], k: int) -> Picture:
-    lines = defaultdict(list)
+    lines, (unit, scale) = defaultdict(list), _time_unit(settings)
     for each in settings:
         lines[re.sub(r" ?forest\.depth=\d+", "", each["name"]).strip() or "forest"].append(each)
     with styled(width=2 * WIDTH) as figure:
@@ -86,12 +95,12 @@ def _by_depth(settings: Sequence[Setting], k: int) -> Picture:
             if depths[0]:
                 error.plot(depths, means, "o-", color=colour, gid=label)
                 error.fill_between(depths, low, high, **band)
-                cost.plot(depths, [each["hours"] for each in line], "o-", color=colour)
+                cost.plot(depths, [scale * each["hours"] for each in line], "o-", color=colour)
             else:
                 error.axhline(means[0], linestyle="--", color=colour, gid=label)
                 error.axhspan(low[0], high[0], **band)
-                cost.axhline(line[0]["hours"], linestyle="--", color=colour)
-        for axes, label in ((error, f"Top-{k} error (%)"), (cost, "Hours")):
+                cost.axhline(scale * line[0]["hours"], linestyle="--", color=colour)
+        for axes, label in ((error, f"Top-{k} error (%)"), (cost, unit)):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.set(xlabel="Depth", ylabel=label)
         add_legend(figure)

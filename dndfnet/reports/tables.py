@@ -152,7 +152,7 @@ def _runs(report: Report) -> Table:
             varied = ", ".join(across["differ_in"]) or "nothing"
             for statistic, label in (("mean", "Mean"), ("deviation", "Standard deviation")):
                 errors = [across[f"top{k}_error"][statistic] for k in (1, 5)]
-                rows.append([f"{label} (runs differ in {varied})", *errors])
+                rows.append([f"{label} of {side['name']} (runs differ in {varied})", *errors])
     return Table("runs", "Each run alone", ["Run", "Top-1 error", "Top-5 error"], rows)
 
 

@@ -1,8 +1,11 @@
 """The device that a rank computes on: choosing it, trying it, and how much memory it has."""
 
+import atexit
 import logging
 import os
 import platform
+import shutil
+import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,17 +18,24 @@ from dndfnet.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_OLDER_CARDS = (
+    "For a Maxwell, Pascal or Volta card, or a driver older than 580, run `make install-cuda12`."
+)
+
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
-    if name == "auto" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
-            log.error(  # a level that every rank prints, since it may be one node's fault
-                f"This job has GPUs, but torch {torch.__version__} cannot use them, so it runs on "
-                "CPUs. Install a torch build that suits the driver that `nvidia-smi` shows."
+            raise UserError(
+                f"This job has GPUs, but torch {torch.__version__} cannot use them. `nvidia-smi` "
+                f"shows the driver. {_OLDER_CARDS} To train on CPUs, give device=cpu."
             )
-        return torch.device("cpu")
+        if name == "auto":
+            if Path("/dev/nvidiactl").exists() and not os.environ.get("SLURM_JOB_ID"):
+                log.warning(f"torch cannot use this machine's GPU, so this is slow. {_OLDER_CARDS}")
+            return torch.device("cpu")
     visible = torch.cuda.device_count()
     index = torch.device(name).index if ":" in name else None
     if index is None:
@@ -41,7 +51,16 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     device = torch.device("cuda", index)
     require_working(device)
     torch.cuda.set_device(device)
+    _keep_triton_apart()
     return device
+
+
+def _keep_triton_apart() -> None:
+    """Nodes that compile into one ~/.triton, over a network file system, crash one another."""
+    is_a_job = "SLURM_JOB_ID" in os.environ or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if is_a_job and "TRITON_CACHE_DIR" not in os.environ:
+        os.environ["TRITON_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="dndfnet-triton-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
 
 
 def require_working(device: torch.device) -> None:
@@ -53,8 +72,8 @@ def require_working(device: torch.device) -> None:
             f"torch {torch.__version__} cannot drive {device}: {str(error).splitlines()[0]}\n"
             f"It was built for {' '.join(torch.cuda.get_arch_list()) or 'no GPU'}; "
             "`nvidia-smi --query-gpu=name,compute_cap --format=csv` shows this card's number. "
-            "Install a torch build that covers it (pytorch.org lists them), ask for other GPUs, "
-            "or give device=cpu. No current torch drives a real K40."
+            f"{_OLDER_CARDS} Or ask for other GPUs, or give device=cpu. "
+            "No current torch drives a real K40."
         ) from error
 
 
@@ -82,17 +101,22 @@ def set_determinism(wanted: bool) -> None:
     torch.backends.cudnn.benchmark = not wanted
 
 
-def prepare(device: torch.device, precision: str, memory_gib: float | None = None) -> None:
-    """Hold a GPU to the run's precision, and to its memory limit if it has one."""
+def prepare(device: torch.device, precision: str) -> None:
+    """Hold a GPU to the run's precision. A CPU computes tf32 in float32."""
     if device.type != "cuda":
         return
-    if memory_gib:
-        share = memory_gib * 2**30 / memory_bytes(device, 1)
-        torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
-    if precision == "bfloat16" and not has_bfloat16(device):
-        raise UserError(f"{describe(device)} has no bfloat16. Give precision=float32.")
+    if precision != "float32" and not has_bfloat16(device):  # the two came with one generation
+        raise UserError(f"{describe(device)} has no {precision}. Give precision=float32.")
     # cuDNN rounds float32 convolutions to TF32 unless told not to.
     torch.backends.cudnn.allow_tf32 = precision != "float32"
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+
+
+def limit_allocator(device: torch.device, size: int | None) -> None:
+    """Let torch have this many bytes of a GPU, or all."""
+    if device.type == "cuda":
+        share = 1.0 if size is None else size / memory_bytes(device, 1)
+        torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
 
 
 def memory_bytes(device: torch.device, ranks_on_this_node: int) -> int:
@@ -113,4 +137,6 @@ def describe(device: torch.device) -> str:
     lines = listing.read_text().splitlines() if listing.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     threads = torch.get_num_threads()
-    return f"{next(names, platform.machine())}, {threads} thread{'s' if threads > 1 else ''}"
+    # Virtual machines give processors of several generations one name.
+    name = f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{name}, {threads} thread{'s' if threads > 1 else ''}"

@@ -1,7 +1,10 @@
 """The processes of a run, whether started alone, by torchrun or by srun."""
 
+import json
 import os
+import socket
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dndfnet.errors import UserError
+from dndfnet.errors import SharedError, UserError
 from dndfnet.runtime.device import choose_device
 
 T = TypeVar("T")
@@ -83,6 +86,35 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
+    def on_each(self, action: Callable[[], T]) -> T:
+        """Act on every rank. If any fails, all raise one error, which names the nodes."""
+        if self.group is None:
+            return action()
+        result, failure = _attempt(action)
+        _raise_any(self.gather((_node_name(), failure)))
+        return result
+
+
+def _node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
+    try:
+        return action(), None
+    except (UserError, OSError) as error:
+        return None, str(error)
+
+
+def _raise_any(reports: Sequence[tuple[str, str | None]]) -> None:
+    """`reports` has each rank's node, and its failure if it had one."""
+    nodes: dict[str, dict[str, None]] = defaultdict(dict)
+    for node, failure in reports:
+        if failure:
+            nodes[failure][node] = None
+    if nodes:
+        raise SharedError("\n".join(f"On {', '.join(on)}: {why}" for why, on in nodes.items()))
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -123,30 +155,77 @@ def _name_the_meeting_place() -> None:
         os.environ["MASTER_ADDR"] = subprocess.check_output(listing, text=True).split()[0]
 
 
+def _meet(launch: Launch, device_name: str, timeout: timedelta) -> tuple[dist.Store, torch.device]:
+    """Each rank tries its device and tells the others, over plain TCP: NCCL needs sound GPUs."""
+    _name_the_meeting_place()
+    store, *_ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout))
+    store = dist.PrefixStore(f"dndfnet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
+    store.set_timeout(timeout)
+    device, failure = _attempt(lambda: choose_device(device_name, launch.local_rank))
+    store.set(f"device/{launch.rank}", json.dumps([_node_name(), failure, device and device.type]))
+    reports = [json.loads(store.get(f"device/{rank}")) for rank in range(launch.size)]
+    store.set(f"heard/{launch.rank}", "")
+    if launch.rank == 0:  # the store ends with this process
+        store.wait([f"heard/{rank}" for rank in range(launch.size)])
+    others_have_gpus = any(kind == "cuda" for *_, kind in reports)
+    no_gpu = "torch finds no GPU, and the other ranks have one. See `nvidia-smi` there."
+    _raise_any(
+        [
+            (node, no_gpu if others_have_gpus and kind == "cpu" else failure)
+            for node, failure, kind in reports
+        ]
+    )
+    return store, device
+
+
+def try_collectives(ranks: Ranks) -> None:
+    """Each kind that training uses. NCCL connects for each only when it is first asked to."""
+    number = torch.full((ranks.size,), ranks.rank + 1.0, device=ranks.device)
+    total, first, exchanged = number.clone(), number.clone(), torch.empty_like(number)
+    dist.all_reduce(total, group=ranks.group)
+    dist.broadcast(first, 0, group=ranks.group)
+    dist.all_to_all_single(exchanged, number, group=ranks.group)
+    every = [*range(1, ranks.size + 1)]
+    expected = [[sum(every)] * ranks.size, [1] * ranks.size, every]
+    if [each.tolist() for each in (total, first, exchanged)] != expected:
+        raise UserError("Numbers arrive wrong from the other ranks. Try NCCL_P2P_DISABLE=1.")
+
+
 @contextmanager
 def join_ranks(device_name: str, timeout_minutes: float) -> Iterator[Ranks]:
     launch = Launch.read()
-    device = choose_device(device_name, launch.local_rank)
     if launch.size == 1:
-        yield Ranks(device)
+        yield Ranks(choose_device(device_name, launch.local_rank))
         return
-    _name_the_meeting_place()
+    timeout = timedelta(minutes=timeout_minutes)
     try:
+        store, device = _meet(launch, device_name, timeout)
+        backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            timeout=timedelta(minutes=timeout_minutes),
-            rank=launch.rank,
-            world_size=launch.size,
+            backend, timeout=timeout, rank=launch.rank, world_size=launch.size, store=store
         )
-        yield Ranks(device, launch.rank, launch.size, launch.on_this_node, dist.group.WORLD)
+        ranks = Ranks(device, launch.rank, launch.size, launch.on_this_node, dist.group.WORLD)
+        ranks.on_each(lambda: try_collectives(ranks))
+        yield ranks
         dist.barrier()
         dist.destroy_process_group()
     except RuntimeError as error:
         # Gloo raises a bare RuntimeError when a peer dies.
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):
             raise
-        raise UserError(
-            f"Rank {launch.rank} has no contact with the other ranks: {str(error).splitlines()[0]}"
-            "\nIf one of them failed, its own message says why. If they never met, set "
-            "MASTER_ADDR and MASTER_PORT to an address of the first node that all can reach."
-        ) from error
+        raise UserError(_lost_contact(launch.rank, str(error))) from error
+
+
+def _lost_contact(rank: int, error: str) -> str:
+    # NCCL gives the cause last, and torch may add its C++ stack after that.
+    cause = " ".join(error.partition("\nException raised from")[0].split())
+    if "out of memory" in cause:
+        advice = "NCCL needs GPU memory too. Lower train.micro_batch_size or cluster.memory_gib."
+    elif "NCCL" in cause:
+        advice = "NCCL_DEBUG=INFO says more. If it chose the wrong network, set NCCL_SOCKET_IFNAME."
+    else:
+        advice = (
+            "If one of them failed, its own message says why. If they never met, set MASTER_ADDR "
+            "and MASTER_PORT to an address of the first node that all can reach."
+        )
+    return f"Rank {rank}, on {_node_name()}, has no contact with the other ranks: {cause}\n{advice}"

@@ -12,11 +12,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock
 
 from dndfnet.config.run import Config
@@ -57,6 +59,10 @@ def mirrored_to_wandb(run: RunDir, mode: str) -> Iterator[None]:
             log.warning(f"wandb did not get the whole run; {log_file} says why. The run is intact.")
 
 
+class _ServiceEnded(Exception):
+    """wandb's own process unblocks SIGTERM, and so dies of the one that Slurm sends to a job."""
+
+
 def _start(run: RunDir, config: Config, mode: Any) -> Any:
     import wandb
 
@@ -79,7 +85,7 @@ def _mirror(run: RunDir, mode: str) -> None:
     """Follow metrics.jsonl until standard input says to finish, or closes with the trainer."""
     import wandb
 
-    config = run.read_config()
+    config, ended = run.read_config(), set(psutil.Process().children())
     earlier_offline_copies = list(run.path.glob("wandb/offline-run-*"))
     try:
         remote = _start(run, config, mode)
@@ -89,11 +95,13 @@ def _mirror(run: RunDir, mode: str) -> None:
         remote = _start(run, config, "offline")
 
     # Offline runs cannot resume, so each start writes the whole history anew.
-    next_step = remote.step
+    next_step, service = remote.step, set(psutil.Process().children()) - ended
     with run.metrics_file.open("rb") as metrics:
         finishing = False
         while not finishing:
             finishing = bool(select.select([sys.stdin], [], [], 1)[0])
+            if not all(each.is_running() and each.status() != "zombie" for each in service):
+                raise _ServiceEnded
             for row in whole_rows(metrics):
                 wanted = row["step"] % config.wandb.every_steps == 0 or "held_out_loss" in row
                 if wanted and row["step"] >= next_step:
@@ -136,4 +144,12 @@ if __name__ == "__main__":
     directory = RunDir(sys.argv[1])
     # One at a time: eval.py may be run while training goes on.
     with FileLock(directory.path / ".wandb.lock", timeout=_SECONDS_TO_CONNECT):
-        _mirror(directory, sys.argv[2])
+        try:
+            _mirror(directory, sys.argv[2])
+        except Exception:
+            if sys.argv[3:]:
+                raise
+            traceback.print_exc()
+            # Once more, and afresh: wandb cannot replace its process within this one.
+            os.environ.pop("WANDB_SERVICE", None)
+            os.execv(sys.executable, [*sys.orig_argv, "again"])

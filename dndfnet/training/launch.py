@@ -3,13 +3,14 @@
 import logging
 from contextlib import ExitStack, closing
 from threading import Event
+from typing import Any
 
 from dndfnet.config.run import Config
-from dndfnet.data.loading import check_loader
-from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_width
+from dndfnet.data.sets import ImageSet
 from dndfnet.evaluation.feature_store import can_store, with_stored_features
+from dndfnet.models.network import Network
 from dndfnet.runtime.checkpoints import Checkpoint
-from dndfnet.runtime.device import describe, prepare
+from dndfnet.runtime.device import describe
 from dndfnet.runtime.metrics_log import MetricsLog
 from dndfnet.runtime.provenance import circumstances
 from dndfnet.runtime.ranks import Ranks
@@ -19,7 +20,7 @@ from dndfnet.training import state as states
 from dndfnet.training.doubts import doubts
 from dndfnet.training.loop import Loop
 from dndfnet.training.order import SampleOrder
-from dndfnet.training.planner import require_room
+from dndfnet.training.preflight import fit_to_ranks, open_run
 from dndfnet.training.resuming import checkpoint_to_continue, clear_the_way
 from dndfnet.training.saving import Saver
 
@@ -28,13 +29,7 @@ log = logging.getLogger(__name__)
 
 def train(config: Config, ranks: Ranks, stop: Event) -> bool:
     """Start or continue the run. True if it has reached its last step."""
-    prepare(ranks.device, config.precision, config.cluster.memory_gib)
-    check_loader(config.data)
-    images = open_images(config.data, "train")
-    held_out = open_images(config.data, held_out_split(config.data), images.classes)
-    require_width(held_out, images.width)
-    config = config.for_vectors(images.width)
-    order = SampleOrder(len(images), config.train, config.seed, ranks.rank, ranks.size)
+    config, images, held_out = open_run(config, ranks)
     run, classes = RunDir(config.run_dir), len(images.classes)
 
     with ExitStack() as stack:
@@ -44,18 +39,21 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             return checkpoint_to_continue(run, config, images)
 
         checkpoint = ranks.on_first(claim)
-        if checkpoint and checkpoint.step >= order.last_step:
+        if checkpoint and checkpoint.step >= SampleOrder(len(images), config.train).last_step:
             log.info(f"{run.path} is already finished, at step {checkpoint.step}.")
             return True
-        ranks.on_first(lambda: require_room(config, len(images), classes, ranks))
+        # The run stores the settings as they were given, since its next device may be another.
+        given, config = config, fit_to_ranks(config, images, ranks)
+        order = SampleOrder(len(images), config.train, config.seed, ranks.rank, ranks.size)
         state = (
             states.restore(checkpoint, config, classes, ranks)
             if checkpoint
             else states.begin(config, images.classes, ranks)
         )
+        state.given = given
         state.trainer.optimizer.suit_decay_to(len(images))
         network = state.trainer.network
-        _announce(config, ranks, images, held_out, order, state)
+        announce(config, ranks, images, held_out, order, state)
         for doubt in doubts(config, network, order, classes):
             log.warning(doubt)
 
@@ -63,18 +61,13 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
         if ranks.is_first:
             clear_the_way(run, checkpoint)
             start = {"step": state.step, "settings": config.substance()} | circumstances(ranks)
-            run.record_start(config, start)
+            run.record_start(given, start | {"planned": _planned(config)})
             metrics = stack.enter_context(closing(MetricsLog(run.metrics_file, state.step)))
             stack.enter_context(mirrored_to_wandb(run, config.wandb.mode))
-        if can_store(config, network):
-            stored = [
-                with_stored_features(each, network, config, ranks, stop)
-                for each in (images, held_out)
-            ]
-            if stored[0] is None or stored[1] is None:
-                log.info("Stopped while storing features. The same command completes them.")
-                return False
-            images, held_out = stored[0], stored[1]
+        if not (stored := stored_if_possible([images, held_out], network, config, ranks, stop)):
+            log.info("Stopped while storing features. The same command completes them.")
+            return False
+        images, held_out = stored
         saver = stack.enter_context(
             closing(Saver(run.checkpoints, config, ranks, order.steps_per_epoch))
         )
@@ -87,7 +80,21 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
         return finished
 
 
-def _announce(
+def stored_if_possible(
+    sets: list[ImageSet], network: Network, config: Config, ranks: Ranks, stop: Event
+) -> list[ImageSet] | None:
+    """A frozen backbone's features in place of the images. None if stopped before that."""
+    if not can_store(config, network):
+        return sets
+    stored = [with_stored_features(each, network, config, ranks, stop) for each in sets]
+    return None if None in stored else [each for each in stored if each is not None]
+
+
+def _planned(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.effective().items() if key in config.planned}
+
+
+def announce(
     config: Config,
     ranks: Ranks,
     images: ImageSet,
@@ -110,5 +117,7 @@ def _announce(
         f"Training: {order.last_step:,} steps of up to {config.train.batch_size:,} {unit}, "
         f"on {ranks.size} × {describe(ranks.device)}"
     )
+    if ranks.device.type == "cuda" and config.planned:
+        log.info(f"Sized:    {' '.join(f'{k}={v}' for k, v in _planned(config).items())}")
     if state.step:
         log.info(f"Continuing from step {state.step}.")

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,9 +57,7 @@ class Loop:
         saved_at, network = time.monotonic(), state.trainer.network
         labels = self.images.labels, self.held_out.labels
         watchdog = Watchdog(self.config, state.symptoms, *labels, order.steps_per_epoch)
-        is_new = state.step == 0 and not self.config.init_from
-        if is_new and network.standardizers and not network.standardizes_by_batch:
-            self._measure(np.arange(len(self.images)))
+        self._measure_fixed_features()
         with (
             self._load(order.requests(state.step)) as stream,
             progress("step", state.step, order.last_step) as steps,
@@ -96,6 +94,21 @@ class Loop:
                     raise fault
                 if finished or stopping:
                     return finished
+
+    def timed_steps(self) -> Generator[float, None, None]:
+        """Take steps, and neither log nor save them. Yields the seconds of each."""
+        self._measure_fixed_features()
+        with self._load(self.order.requests(self.state.step)) as stream:
+            while self.state.step < self.order.last_step:
+                started = time.perf_counter()
+                self._step(stream)
+                yield time.perf_counter() - started
+
+    def _measure_fixed_features(self) -> None:
+        network = self.state.trainer.network
+        is_new = self.state.step == 0 and not self.config.init_from
+        if is_new and network.standardizers and not network.standardizes_by_batch:
+            self._measure(np.arange(len(self.images)))
 
     def _fault(self, cause_of_death: str | None, finished: bool) -> UserError | None:
         """Why the run must not go on, if it must not."""

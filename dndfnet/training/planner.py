@@ -1,52 +1,75 @@
-"""What a run will need, worked out from the network's shapes before anything large is built."""
+"""What a run will need, and whether a rank has it, before anything large is built."""
 
+import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from tqdm import tqdm
 
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
-from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK
-from dndfnet.forest.tree import BLOCK_ELEMENTS
-from dndfnet.models.heads import forest_sizes
-from dndfnet.models.network import Network
-from dndfnet.runtime.device import autocast, memory_bytes
+from dndfnet.runtime.device import limit_allocator, memory_bytes
 from dndfnet.runtime.ranks import Ranks
-from dndfnet.training.optimizer import state_layout
 from dndfnet.training.order import SampleOrder
+from dndfnet.training.shapes import GIB, Need, Shapes
 
-GIB = 2**30
-_FLOAT = 4
-# Python with its libraries on a CPU, or CUDA's context on a GPU.
+# Python with its libraries on a CPU. On a GPU, CUDA's context and NCCL's buffers.
 _RUNTIME_BYTES = int(0.9 * GIB)
-# Gradients in flight and the allocator's slack, over the activations that autograd saves.
-_ACTIVATION_FACTOR = 1.25
-
-
-@dataclass(frozen=True)
-class Need:
-    what: str
-    size: int
-    lower: str  # the settings that shrink it
-    lasting: bool = False  # part of the model's state, rather than of one phase of a step
+# These three are allowances, and have not been measured on a GPU.
+_HOST_RUNTIME_BYTES = int(2.5 * GIB)  # with CUDA's libraries loaded
+_DALI_BYTES = int(0.5 * GIB)
+_WORKER_BYTES = int(0.05 * GIB)
+# Blocks that torch's caching allocator holds and cannot reuse.
+_FRAGMENTS_BYTES = int(0.25 * GIB)
+# Sizes grow only within this share of a GPU, which leaves room for cuDNN's workspaces.
+_COMFORTABLE_SHARE = 0.85
+_MICRO_BATCHES = (1024, 768, 512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 8)
 
 
 @dataclass(frozen=True)
 class Plan:
-    order: SampleOrder
-    parameters: int
-    leaf_probabilities: int
-    needs: list[Need]  # at a rank's peak
-    checkpoint_bytes: int
-    traffic_bytes: int  # that one rank sends in a step, on average
+    shapes: Shapes
+    on_gpu: bool
+
+    @property
+    def config(self) -> Config:
+        return self.shapes.config
+
+    @property
+    def order(self) -> SampleOrder:
+        return SampleOrder(self.shapes.images, self.config.train)
+
+    @property
+    def needs(self) -> list[Need]:
+        """Of the device, at a rank's peak."""
+        shapes = self.shapes
+        peak = max(shapes.gradient_pass(), shapes.leaf_fit(), shapes.scoring(), key=_total)
+        fragments = [Need("the allocator's fragments", _FRAGMENTS_BYTES, "")]
+        rest = fragments if self.on_gpu else shapes.decoded_images()
+        return [
+            need for need in (*self._beside_torch(), *shapes.state(), *peak, *rest) if need.size
+        ]
 
     @property
     def memory_bytes(self) -> int:
-        return sum(need.size for need in self.needs)
+        return _total(self.needs)
+
+    @property
+    def host_bytes(self) -> int:
+        """For a rank with a GPU, whose network is built on the host and then moved."""
+        passing = max(self.shapes.model_bytes(), _total(self.shapes.decoded_images()))
+        workers = 0 if self.config.backbone.inputs else self.config.data.workers
+        return _HOST_RUNTIME_BYTES + passing + workers * _WORKER_BYTES
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return _total(self.shapes.state())
+
+    def allocator_bytes(self, limit: int) -> int:
+        return limit - _total(self._beside_torch())
 
     def advice(self, limit: int) -> str:
         """Suggest another model only if this one's state alone is too much."""
@@ -55,223 +78,93 @@ class Plan:
         largest = max(choices, key=lambda need: need.size)
         return f"{largest.size / GIB:,.1f} GiB go to {largest.what}: lower {largest.lower}."
 
+    def sized_for(self, limit: int) -> "Plan":
+        """With the settings that `config.planned` names as large as suits a GPU of this size."""
+        if not self.on_gpu:
+            return self
+        plan, shapes = self, self.shapes
+        if "train.micro_batch_size" in self.config.planned and self._is_free_to_cut_the_batch():
+            sizes = [min(size, shapes.share) for size in _MICRO_BATCHES]
+            plan = plan._largest("train.micro_batch_size", sizes, Shapes.gradient_pass, limit)
+        if "forest.routing_cache_gib" in self.config.planned and shapes.schedule == "batch":
+            # Ranks fit whole classes, so one may get a few more samples than its share.
+            whole = math.ceil(110 * shapes.share * shapes.route / GIB) / 100
+            caches = [round(whole * tenths / 10, 2) for tenths in range(10, -1, -1)]
+            plan = plan._largest("forest.routing_cache_gib", caches, Shapes.leaf_fit, limit)
+        return plan
+
+    def _largest(
+        self, key: str, values: list[int] | list[float], phase: Callable, limit: int
+    ) -> "Plan":
+        """Above the preset's value only with room to spare, and below it only out of need."""
+        group, name = key.split(".")
+        settings = getattr(self.config, group)
+        preset = getattr(settings, name)
+        fixed = _total([*self._beside_torch(), *self.shapes.state()]) + _FRAGMENTS_BYTES
+        for value in sorted({*values, preset}, reverse=True):
+            changed = {group: settings.model_copy(update={name: value})}
+            shapes = self.shapes.resized(self.config.model_copy(update=changed))
+            if fixed + _total(phase(shapes)) <= limit * (
+                _COMFORTABLE_SHARE if value > preset else 1
+            ):
+                return Plan(shapes, self.on_gpu)
+        return self
+
+    def _is_free_to_cut_the_batch(self) -> bool:
+        """Batch norm sees each micro-batch, and so may the dropout of a timm model that trains."""
+        backbone = self.config.backbone
+        is_ours = backbone.name in ("googlenet", "lenet") or backbone.inputs or backbone.frozen
+        return bool(is_ours) and not self.shapes.network.train().training_norms()
+
+    def _beside_torch(self) -> list[Need]:
+        decodes = self.on_gpu and self.config.data.loader == "dali"
+        return [
+            Need("the runtime", _RUNTIME_BYTES, ""),
+            Need("DALI's pipelines", _DALI_BYTES * decodes, "it by giving data.loader=torch"),
+        ]
+
 
 def make_plan(config: Config, images: int, classes: int, ranks: int, on_gpu: bool) -> Plan:
-    shapes = _Shapes(config, images, classes, ranks)
-    state = shapes.state()
-    phases = shapes.gradient_pass(), shapes.leaf_fit(), shapes.scoring()
-    peak = max(phases, key=lambda needs: sum(need.size for need in needs))
-    needs = [Need("the runtime", _RUNTIME_BYTES, ""), *state, *peak]
-    if not on_gpu:
-        needs += shapes.decoded_images()
-    return Plan(
-        order=SampleOrder(images, config.train),
-        parameters=shapes.parameter_bytes() // _FLOAT,
-        leaf_probabilities=shapes.trees * shapes.table // _FLOAT,
-        needs=[need for need in needs if need.size],
-        checkpoint_bytes=sum(need.size for need in state),
-        traffic_bytes=shapes.traffic(),
-    )
+    return Plan(Shapes(config, images, classes, ranks), on_gpu)
 
 
 def memory_limit(config: Config, ranks: Ranks) -> int:
-    if config.cluster.memory_gib:
-        return int(config.cluster.memory_gib * GIB)
-    return memory_bytes(ranks.device, ranks.on_this_node)
+    own = memory_bytes(ranks.device, ranks.on_this_node)
+    if not config.cluster.memory_gib:
+        return own
+    limit = int(config.cluster.memory_gib * GIB)
+    return min(limit, own) if ranks.device.type == "cuda" else limit
 
 
-def require_room(config: Config, images: int, classes: int, ranks: Ranks) -> None:
-    plan = make_plan(config, images, classes, ranks.size, ranks.device.type == "cuda")
-    if plan.memory_bytes > (limit := memory_limit(config, ranks)):
+def claim_room(plan: Plan, ranks: Ranks) -> None:
+    """Refuse a run that this rank cannot hold, and keep torch within cluster.memory_gib."""
+    config, limit = plan.config, memory_limit(plan.config, ranks)
+    if plan.memory_bytes > limit:
         raise UserError(
             f"This run needs about {plan.memory_bytes / GIB:,.1f} GiB a rank, and a rank has "
             f"{limit / GIB:.1f}. {plan.advice(limit)} dndfnet-plan gives the details, and "
             "cluster.memory_gib sets the limit."
         )
-    if plan.checkpoint_bytes > (free := shutil.disk_usage(Path(config.run_dir)).free):
+    host = memory_bytes(torch.device("cpu"), ranks.on_this_node)
+    if plan.on_gpu and plan.host_bytes > host:
         raise UserError(
-            f"A checkpoint takes {plan.checkpoint_bytes / GIB:.1f} GiB, and only {free / GIB:.1f} "
-            f"are free in {config.run_dir}. Make room, or choose another run_dir."
+            f"This run needs about {plan.host_bytes / GIB:,.1f} GiB of host memory a rank, and a "
+            f"rank has {host / GIB:.1f}. Under Slurm, give sbatch at least "
+            f"--mem={math.ceil(ranks.on_this_node * plan.host_bytes / GIB)}G."
+        )
+    limit_allocator(
+        ranks.device, plan.allocator_bytes(limit) if config.cluster.memory_gib else None
+    )
+
+
+def require_disk(plan: Plan, folder: Path) -> None:
+    if plan.checkpoint_bytes > (free := shutil.disk_usage(folder).free):
+        needed, left = (tqdm.format_sizeof(n, "iB", 1024) for n in (plan.checkpoint_bytes, free))
+        raise UserError(
+            f"A checkpoint takes {needed}, and only {left} are free in {plan.config.run_dir}. "
+            "Make room, or choose another run_dir."
         )
 
 
-def _size(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-
-
-class _Shapes:
-    """The sizes of one configuration, phase by phase."""
-
-    def __init__(self, config: Config, images: int, classes: int, ranks: int) -> None:
-        self.config, self.images, self.classes, self.ranks = config, images, classes, ranks
-        # One tree stands for each forest, and the counts below scale it up.
-        one_tree = config.model_copy(
-            update={"forest": config.forest.model_copy(update={"trees": 1})}
-        )
-        with torch.random.fork_rng(devices=[]):
-            self.network = Network(one_tree, classes, head_device="meta")
-        self.forest_size = config.forest.trees if self.network.trees else 1
-        self.active_in_a_forest = self.forest_size if config.forest.trees_per_step == "all" else 1
-        self.trees = len(self.network.trees) * self.forest_size
-        self.active_trees = len(self.network.trees) * self.active_in_a_forest
-        self.batch = min(config.train.batch_size, images)
-        self.share = -(-self.batch // ranks)
-        self.micro_batch = -(-self.share // -(-self.share // config.train.micro_batch_size))
-        self.schedule = config.forest.leaf_schedule if self.network.trees else None
-        # One sample's μ in one tree, and one tree's π.
-        self.route = _FLOAT * 2**config.forest.depth if self.network.trees else 0
-        self.table = self.route * classes
-        # Of each forest, a tree's weights spread out over all of the head's features.
-        self.matrices = [
-            self.route * width * any(tree.splits.mask is not None for tree in head.trees)
-            for head, width in zip(self.network.heads, self.network.widths, strict=True)
-        ]
-        self.activations = self._saved_for_one_image()
-
-    def parameter_bytes(self) -> int:
-        of_heads = _size(self.network.classifiers.parameters())
-        return _size(self.network.parameters()) + (self.forest_size - 1) * of_heads
-
-    def gradient_bytes(self) -> int:
-        of_heads = _size(self.network.classifiers.parameters())
-        return _size(self.network.shared_parameters()) + self.active_in_a_forest * of_heads
-
-    def state(self) -> list[Need]:
-        network, copies = self.network, 1 + sum(state_layout(self.config.train).values())
-        tables = self.trees * self.table
-        heads = _size(network.classifiers.buffers()) + copies * _size(
-            network.classifiers.parameters()
-        )
-        heads = self.forest_size * heads - tables
-        below = _size(
-            [*network.backbone.state_dict().values(), *network.necks.state_dict().values()]
-        )
-        below += (copies - 1) * _size(network.shared_parameters())
-        forest_size = "forest.depth or forest.trees"
-        return [
-            Need(
-                "the backbone's weights and optimiser state",
-                below,
-                "the backbone's size",
-                lasting=True,
-            ),
-            Need("the heads' weights and optimiser state", heads, forest_size, lasting=True),
-            Need("leaves", tables, forest_size, lasting=True),
-            Need(
-                "online class counts",
-                tables * (self.schedule == "online"),
-                forest_size,
-                lasting=True,
-            ),
-        ]
-
-    def gradient_pass(self) -> list[Need]:
-        one_tree = self.config.forest.trees_per_step == "one"
-        logits = self.micro_batch * self.route * self.active_in_a_forest
-        return [
-            Need(
-                "activations",
-                int(self.micro_batch * self.activations * _ACTIVATION_FACTOR) + logits,
-                "train.micro_batch_size",
-            ),
-            Need(
-                "gradients",
-                self.gradient_bytes()
-                + (2 * sum(self.matrices) if one_tree else max(self.matrices)),
-                "forest.depth",
-            ),
-            Need(
-                "the batch's features and their gradient",
-                2
-                * self.share
-                * _FLOAT
-                * sum(self.network.widths)
-                * self.network.standardizes_by_batch,
-                "train.batch_size, or add ranks",
-            ),
-        ]
-
-    def leaf_fit(self) -> list[Need]:
-        if self.schedule not in ("batch", "epoch"):
-            return []
-        samples = self.share if self.schedule == "batch" else -(-self.images // self.ranks)
-        cache = int(self.config.forest.routing_cache_gib * GIB)
-        widths = self.network.widths
-        return [
-            Need(
-                "the features that leaves are fitted to",
-                2 * samples * _FLOAT * sum(widths),  # in micro-batches, and joined
-                "train.batch_size, or add ranks"
-                if self.schedule == "batch"
-                else "it by adding ranks, or by forest.leaf_schedule=online",
-            ),
-            Need("cached routing", min(samples * self.route, cache), "forest.routing_cache_gib"),
-            Need(
-                "the tree being fitted",
-                2 * self.table // self.ranks + max(self.matrices) + self._routing(samples),
-                "forest.depth",
-            ),
-            Need(
-                "activations",  # of a rank's only micro-batch, which are kept from the first pass
-                self.share
-                * self.activations
-                * (self.share == self.micro_batch)
-                * self.network.standardizes_by_batch,
-                "train.micro_batch_size",
-            ),
-        ]
-
-    def scoring(self) -> list[Need]:
-        block = self.config.train.micro_batch_size * MICRO_BATCHES_A_BLOCK
-        predictors = len(self.network.heads) + len(forest_sizes(self.forest_size))
-        size = 3 * block * predictors * self.classes * _FLOAT + self._routing(block)
-        return [Need("scoring", size + max(self.matrices), "train.micro_batch_size")]
-
-    def decoded_images(self) -> list[Need]:
-        two_passes = self.schedule == "batch" or self.network.standardizes_by_batch
-        one = _FLOAT * (self.config.backbone.inputs or 0) or 3 * self.config.data.image_size**2
-        size = (self.share if two_passes else self.micro_batch) * one
-        return [Need(f"decoded {self.config.unit}", size, "train.batch_size, or add ranks")]
-
-    def traffic(self) -> int:
-        """A ring all-reduce sends twice its payload, and a gather or exchange once."""
-        reduced, moved = self.gradient_bytes(), 0.0
-        features = _FLOAT * sum(self.network.widths)
-        fit = self.config.forest.leaf_iterations * 2 * self.route + self.table
-        if self.schedule == "online":
-            present = self.classes * (1 - (1 - 1 / self.classes) ** self.batch)
-            reduced += int(self.active_trees * present * self.route)
-        elif self.schedule == "batch":
-            moved = self.share * features + self.active_trees * fit
-        elif self.schedule == "epoch":
-            moved = self.share * features + self.trees * fit * self.batch / self.images
-        return int((2 * reduced + moved) * (self.ranks - 1) / self.ranks)
-
-    def _routing(self, samples: int) -> int:
-        return 3 * min(samples * self.route, _FLOAT * BLOCK_ELEMENTS)
-
-    def _saved_for_one_image(self) -> int:
-        """Run the real backbone on two images, and count what autograd keeps for backward."""
-        if width := self.config.backbone.inputs:
-            return 4 * _FLOAT * width
-        saved: dict[int, int] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            if tensor.ndim and len(tensor) == 2:
-                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        side = self.config.data.image_size
-        try:
-            with (
-                torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
-                autocast(torch.device("cpu"), self.config.precision),
-            ):
-                self.network.features(torch.zeros(2, side, side, 3, dtype=torch.uint8))
-        except (RuntimeError, AssertionError) as error:
-            raise UserError(
-                f"backbone.name={self.config.backbone.name} cannot take data.image_size={side}: "
-                f"{str(error).splitlines()[0]}"
-            ) from error
-        # A frozen backbone saves nothing, but still needs room for a layer or two.
-        return max(sum(saved.values()) // 2, 40 * _FLOAT * side**2)
+def _total(needs: list[Need]) -> int:
+    return sum(need.size for need in needs)

@@ -29,6 +29,7 @@ class State:
     seconds: float = 0.0  # spent in steps
     unreadable: int = 0  # training images in this epoch
     symptoms: Symptoms = field(default_factory=Symptoms)
+    given: Config | None = None  # the settings before the planner sized any
 
     def tensors(self) -> dict[str, Tensor]:
         trainer = self.trainer
@@ -47,7 +48,7 @@ class State:
             "training_images": len(images),
             "training_fingerprint": images.fingerprint,
             "classes": images.classes,
-            "config": self.trainer.config.model_dump(mode="json"),
+            "config": (self.given or self.trainer.config).model_dump(mode="json"),
         }
 
 

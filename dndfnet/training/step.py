@@ -13,9 +13,8 @@ from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
 from dndfnet.errors import FailedToLearn
 from dndfnet.evaluation.tally import head_names
-from dndfnet.forest.kernels.choice import warm_up
 from dndfnet.models.network import Network
-from dndfnet.runtime.device import set_determinism
+from dndfnet.runtime.device import autocast, set_determinism
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
 from dndfnet.training.first_pass import first_pass
@@ -49,11 +48,13 @@ class Trainer:
         set_determinism(config.deterministic)
         if config.backbone.compile:
             network.backbone.compile()
-        for tree in network.trees[:1]:
-            warm_up(tree.kernels, ranks.device, tree.depth)
         self.clock = Stopwatch(ranks.device)
         self.optimizer = Optimizer(network, config.train)
         self.leaves = leaf_schedule(network, config, ranks, self.clock)
+        with autocast(ranks.device, config.precision):
+            for head in network.heads:
+                for tree in head.trees[:1]:
+                    tree.warm_up()
 
     def step(
         self, step: int, batches: Iterable[Batch], labels: np.ndarray, rate: float

@@ -62,14 +62,19 @@ def timed_trial(
         many = seconds(partial(action, _MOST_MICRO_BATCHES))
         return one + max(many - one, 0) * (count - 1) / (_MOST_MICRO_BATCHES - 1)
 
-    step(1)  # compiles kernels and fills caches
+    # Each kind of work is first done untimed, to compile its kernels and fill its caches.
+    fit(1)
+    step(1)
+    step(2)  # one micro-batch alone takes another way through the step
     step_seconds = scaled(step, order.images / order.steps_per_epoch / ranks)
     epochs = order.last_step / order.steps_per_epoch
     training = order.last_step * step_seconds + epochs * scaled(fit, order.images / ranks)
 
     block = torch.cat([pixels] * MICRO_BATCHES_A_BLOCK).to(here.device)
     network = trainer.network.eval()
-    an_image = seconds(partial(block_votes, network, config, block, classes)) / len(block)
+    score = partial(block_votes, network, config, block, classes)
+    seconds(score)
+    an_image = seconds(score) / len(block)
     scored = (held_out + min(settings.eval_train_images, order.images)) / ranks
     scoring = -(-epochs // settings.eval_every) * scored * an_image
     return Timing(step_seconds, training / 3600, scoring / 3600)

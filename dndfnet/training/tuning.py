@@ -10,7 +10,7 @@ from threading import Event
 
 from dndfnet.config.run import Config, as_typed
 from dndfnet.data.sets import open_images
-from dndfnet.errors import FailedToLearn, RunIsBusy
+from dndfnet.errors import FailedToLearn, RunIsBusy, UserError
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.evaluation.search import Plan, Search, Trial, digest_of
 from dndfnet.runtime.metrics_log import read_metrics
@@ -32,22 +32,33 @@ def begin_search(
     """Check what would otherwise fail after hours of trials, and write the plan."""
     configs = [config for own in trials.values() for config in own]
     data = configs[0].data
-    classes = open_images(data, "train").classes
-    open_images(data, "val", classes)
+    samples, folder = open_images(data, "train"), Path(configs[0].run_dir).parent
+    open_images(data, "val", samples.classes)
     for config in configs:
-        require_same_settings(RunDir(config.run_dir), config)
+        require_same_settings(run := RunDir(config.run_dir), config)
+        if run.config_file.exists() and run.read_config().train.epochs != config.train.epochs:
+            raise UserError(
+                f"{folder} has trials of {run.read_config().train.epochs} epochs. Extended, they "
+                "would have another schedule than new ones. Choose another run_dir."
+            )
+    if (earlier := Search.open(folder)) and earlier.plan.fingerprint != samples.fingerprint:
+        raise UserError(
+            f"The trials in {folder} were trained on other samples than these. "
+            "Give their data, or choose another run_dir."
+        )
 
     def trial(config: Config) -> Trial:
         settings = {key: config.effective().get(key) for key in tuned[config.head]}
         return Trial(name=Path(config.run_dir).name, settings=settings, digest=digest_of(config))
 
     plan = Plan(
-        k=benchmark_of(configs[0]).deciding_k(len(classes)),
+        k=benchmark_of(configs[0]).deciding_k(len(samples.classes)),
         seeds=seeds,
         holdout_per_class=data.holdout_per_class,
+        fingerprint=samples.fingerprint,
         trials={head: [*map(trial, own)] for head, own in trials.items()},
     )
-    search = Search(Path(configs[0].run_dir).parent, plan)
+    search = Search(folder, plan)
     search.save()
     return search
 

@@ -33,7 +33,7 @@ def launch_everything(capability, depth):
 
     gpu._launch = compile_instead
     dtype = torch.bfloat16 if capability >= 80 else torch.float32
-    logits, leaves = torch.zeros(2, 2**depth - 1, dtype=dtype), torch.zeros(3, 2**depth)
+    logits, leaves = torch.zeros(2, 2**depth - (depth < 3), dtype=dtype), torch.zeros(3, 2**depth)
     labels, mask = torch.zeros(2, dtype=torch.int64), torch.zeros(2, 258, dtype=torch.uint8)
     gpu.walk(logits, labels, leaves, leaves)
     gpu.add_counts(gpu.route(logits), labels, leaves, leaves)

@@ -11,6 +11,7 @@ import torch
 from dndfnet.forest.kernels import choice, plain
 from tests.helpers import INTERPRETED, ON_A_GPU, REPOSITORY
 
+SMALL_TREE = choice.Walking(4, counting=True, padded=True)
 CPU, MODERN_CARD = torch.device("cpu"), (9, 0)
 
 
@@ -26,15 +27,16 @@ def test_every_kernel_compiles_for_real_cards():
 
 
 @INTERPRETED
-def test_sound_kernels_pass_the_check():
-    assert choice.objection_to_triton(CPU, MODERN_CARD, 4) is None
+@pytest.mark.parametrize("variant", [SMALL_TREE, choice.Walking(1), choice.Spreading(4, 11, 4)])
+def test_sound_kernels_pass_the_check(variant):
+    assert choice.objection_to_triton(CPU, MODERN_CARD, variant) is None
 
 
 @INTERPRETED
 @pytest.mark.parametrize("error", [0.99, torch.nan])
 def test_a_wrong_result_fails_the_check(monkeypatch, error):
     monkeypatch.setattr("dndfnet.forest.kernels.gpu.route", lambda f: plain.route(f) * error)
-    assert "wrong routing" in choice.objection_to_triton(CPU, MODERN_CARD, 4)
+    assert "wrong routing" in choice.objection_to_triton(CPU, MODERN_CARD, SMALL_TREE)
 
 
 @INTERPRETED
@@ -43,7 +45,7 @@ def test_a_kernel_that_raises_fails_the_check(monkeypatch):
         raise RuntimeError("Failed to find\nC compiler")
 
     monkeypatch.setattr("dndfnet.forest.kernels.gpu._launch", launch)
-    assert "Failed to find C compiler" in choice.objection_to_triton(CPU, MODERN_CARD, 4)
+    assert "Failed to find C compiler" in choice.objection_to_triton(CPU, MODERN_CARD, SMALL_TREE)
 
 
 @pytest.mark.parametrize(
@@ -57,12 +59,12 @@ def test_an_old_card_or_a_huge_tree_gets_plain_torch_and_is_told_once(
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(logging.getLogger(choice.__name__), "error", said.append)
     for _ in range(2):
-        assert choice._gpu_kernels(torch.device("cuda", 99), depth) is plain
+        assert choice._gpu_kernels(torch.device("cuda", 99), choice.Walking(depth)) is plain
     (message,) = said
     assert reason in message
 
 
 @pytest.mark.parametrize("depth", [pytest.param(depth, marks=ON_A_GPU) for depth in (1, 15)])
 def test_this_gpu_gets_triton(depth):
-    kernels = choice.kernels_for(torch.zeros(1, device="cuda"), "auto", depth)
+    kernels = choice.kernels_for(torch.zeros(1, device="cuda"), "auto", choice.Walking(depth))
     assert kernels.__name__.endswith(".gpu")

@@ -221,7 +221,7 @@ def test_weights_spread_to_their_inputs_and_gather_back(kernel, device, inputs):
     chosen = np.unpackbits(splits.mask.cpu().numpy(), axis=1, bitorder="little")[:, :inputs]
     expected = np.zeros((15, inputs), np.float32)
     expected[chosen == 1] = splits.weight.detach().cpu().numpy().ravel()
-    dense = splits.matrix()
+    dense = splits.matrix()[: len(splits.weight), :inputs]  # less a GPU's padding
     assert np.array_equal(dense.cpu(), expected)
     assert (
         splits.kernels_for(dense).gather(dense, splits.mask, inputs * 2 // 3).equal(splits.weight)

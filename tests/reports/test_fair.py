@@ -96,11 +96,11 @@ def test_other_settings_in_the_same_folder_are_refused_and_spoil_nothing(small_s
 
 def test_a_grid_that_misses_the_softmaxs_rate_gives_a_warning_and_no_win(tmp_path):
     data = write_vectors(tmp_path / "x.npz", **vector_arrays(10, separation=2))
-    grids = "softmax.lr_multiplier=0.001,0.01", "forest.lr_multiplier=40,1e38", "seed=3,5"
+    grids = "softmax.lr_multiplier=0.0001,0.001", "forest.lr_multiplier=40,1e38", "seed=3,5"
     folder = dndfnet.train(*FAIR[1:], data, *grids, "train.epochs=6", f"run_dir={tmp_path / 's'}")
     found = dndfnet.evaluate(folder)
     assert found["chosen"]["forest"]["trials"] == 2
-    assert "softmax.lr_multiplier=0.01 is the highest value" in found["verdict"]
+    assert "softmax.lr_multiplier=0.001 is the highest value" in found["verdict"]
     assert "undertrained" in found["verdict"] and "beats" not in found["verdict"]
 
 
@@ -110,7 +110,7 @@ def test_a_tuned_softmax_that_cannot_fit_the_data_is_beaten(tmp_path):
     settings += "forest.initial_leaves=uniform", "forest.init_scale=2", "train.weight_decay=0"
     succeed("train", *FAIR, data, *settings, f"run_dir={tmp_path / 's'}")
     assert "the forest beats the softmax" in report(tmp_path / "s")["verdict"]
-    assert "fits poorly at every rate" in report(tmp_path / "s")["verdict"]
+    assert "fits poorly even at its best rate" in report(tmp_path / "s")["verdict"]
 
 
 def test_trials_that_diverge_count_and_are_not_trained_again(tmp_path):
@@ -118,10 +118,11 @@ def test_trials_that_diverge_count_and_are_not_trained_again(tmp_path):
     sweep += ["sweep.rates=1", "train.lr=0.05,1e30", "train.epochs=2"]
     assert succeed("train", *sweep).count("did not learn") == 2
     assert "Run:" not in succeed("train", *sweep)
-    assert "more train.epochs" not in succeed("train", *sweep, "train.epochs=3")
+    assert "another schedule" in refusal("train", *sweep, "train.epochs=3")
     outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("s/*/trial.json")]
     assert Counter(each["failure"] is None for each in outcomes) == {True: 4, False: 2}
-    assert {len(metrics(run)) for run in tmp_path.glob("s/*0.05*")} == {12}
+    write_vectors(tmp_path / "x.npz", **vector_arrays(seed=1))
+    assert "trained on other samples" in refusal("train", *sweep)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,16 @@
 
 import json
 import socket
+import time
 
+import psutil
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
+from dndfnet.runtime.run_dir import RunDir
+from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from tests.helpers import metrics, report, succeed
+from tests.processes import PATIENCE
 
 BLOCK, FILE_HEADER, CHUNK_HEADER = 32768, 7, 7
 
@@ -63,6 +68,19 @@ def test_a_continued_run_is_one_wandb_run_with_config_curves_and_report(small, t
     assert summary["eval/top1_error"] == report(run)["top1_error"]
     for media in ("eval/tables/heads", "eval/figures/leaf_entropy"):
         assert any(key.startswith(media) for key in summary)
+
+
+def test_every_row_arrives_though_the_jobs_sigterm_kills_wandbs_own_process(small, tmp_path):
+    succeed("train", *small, "wandb.mode=disabled", f"run_dir={tmp_path}/run")
+    with mirrored_to_wandb(RunDir(tmp_path / "run"), "offline"):
+        deadline = time.monotonic() + PATIENCE
+        while not list(tmp_path.glob("run/wandb/offline-run-*/*.wandb")):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        ours = [p for p in psutil.Process().children() if str(tmp_path) in " ".join(p.cmdline())]
+        for process in (*ours, *ours[0].children(recursive=True)):
+            process.terminate()
+    assert sum(record.HasField("history") for record in records(tmp_path / "run")) == 6
 
 
 @pytest.mark.parametrize("key", [None, "0" * 40], ids=["no login", "no network"])

@@ -7,7 +7,8 @@ import pytest
 
 from dndfnet.runtime.ranks import slurm_port
 from dndfnet.runtime.run_dir import RunDir
-from tests.helpers import ON_VECTORS, assert_same_run, metrics, report, write_vectors
+from tests.gpu.stand_in import misfit
+from tests.helpers import ON_VECTORS, REPOSITORY, assert_same_run, metrics, report, write_vectors
 from tests.slurm.harness import HERE, STAND_IN, fresh_clone
 
 NO_GPUS = "--gpus-per-node=0"
@@ -29,6 +30,8 @@ def test_the_bare_command_asks_for_twelve_nodes_of_one_gpu(cluster, clone):
     job = cluster.submit(clone, "slurm/train.sh")
     assert job.field("NumNodes")[0] in ("12", "12-12")
     assert job.field("TresPerNode")[0].endswith("gpu:1")
+    asked = [job.field(name) for name in ("CPUs/Task", "MinMemoryNode", "TimeLimit")]
+    assert asked == [["6"], ["48G"], ["1-00:00:00"]]
 
 
 def test_without_overrides_it_is_the_published_run(cluster, clone):
@@ -41,10 +44,13 @@ def test_without_overrides_it_is_the_published_run(cluster, clone):
     ("flags", "ranks", "gpus", "threads"),
     [
         ("--gres=gpu:1 --cpus-per-task=4", 2, "0", "4"),
-        ("--gres=gpu:2", 4, "0,1", "1"),
+        ("--gres=gpu:2", 4, "0,1", "3"),
+        ("--gpus-per-node= --gpus-per-task=1 --ntasks-per-node=2", 4, "0,1", "6"),
+        ("--gpus-per-node= --gpus-per-task=2 --ntasks=2", 4, "0,1", "3"),
+        ("--gpus-per-node=2 --gpu-bind=single:1", 4, "0,1", "3"),
         ("--gpus-per-node=2 --cpus-per-task=6", 4, "0,1", "3"),
         ("--gpus-per-node=dummy:2 --ntasks-per-node=2 --cpus-per-task=3", 4, "0,1", "3"),
-        ("--gpus-per-node= --gres=gpu:dummy:2", 4, "0,1", "1"),
+        ("--gpus-per-node= --gres=gpu:dummy:2", 4, "0,1", "3"),
         ("--exclusive", 2, "0", "32"),
         ("--gpus-per-node=0 --cpus-per-task=4", 2, None, "4"),
         ("--gpus-per-node= --ntasks-per-node=3 --cpus-per-task=2", 6, None, "2"),
@@ -127,7 +133,7 @@ def interrupted(cluster, tmp_path_factory):
     clone = fresh_clone(tmp_path_factory.mktemp("interrupted"))
 
     def start(*flags, script="slurm/train.sh", **environment):
-        return cluster.submit(clone, *flags, script, **{"ON_START": "idle"} | environment)
+        return cluster.submit(clone, "-c1", *flags, script, **{"ON_START": "idle"} | environment)
 
     jobs = {
         "preemptible": start("-N1", "-ppreemptible", "-wnode1", "--gpus-per-node=2"),
@@ -227,6 +233,24 @@ def test_an_array_shares_a_fair_sweep_and_writes_one_verdict(cluster, clone, tmp
     (folder,) = clone.glob("runs/fair_probe*")
     chosen = report(folder)["chosen"]
     assert [(each["trials"], each["seeds"]) for each in chosen.values()] == [(2, 2)] * 2
+
+
+def test_a_node_without_a_usable_gpu_ends_the_job_and_is_named(cluster, clone, small):
+    if reason := misfit():
+        pytest.skip(reason)
+    python = {"DNDFNET_PYTHON": str(HERE / "one_good_node.sh"), "REAL_PYTHON": sys.executable}
+    python["PYTHONPATH"] = str(REPOSITORY)
+    arguments = ["slurm/train.sh", "experiment=demo", *small, "device=auto"]
+    log = cluster.submit(clone, "--nodes=2", *arguments, **python).ends("FAILED").log()
+    assert log.count("error: On node2: This job has GPUs") == 1 and "make install-cuda12" in log
+    assert "On node1" not in log and not (clone / "runs").exists()
+
+
+def test_the_check_times_real_steps_on_all_ranks_and_leaves_no_run(cluster, clone, small):
+    arguments = [*TWO_NODES, "-c1", "slurm/check.sh", "experiment=demo", *small]
+    job = cluster.submit(clone, *arguments, DNDFNET_PYTHON=sys.executable).ends("COMPLETED")
+    assert "hours on 2 ×" in job.log() and "Step 3 took" in job.log()
+    assert not (clone / "runs").exists()
 
 
 def test_a_job_that_overruns_its_time_limit_comes_back_until_it_is_cancelled(interrupted):

@@ -5,7 +5,8 @@ of slot j are slots j (left) and j + width (right) of the next level. That keeps
 contiguous, and it means that leaf ℓ turns right at level k when bit k of ℓ is set.
 
 `leaves` and `counts` are class-major, [classes, leaves], because a loss reads only one class.
-Logits may be in half precision; the arithmetic is float32 all the same.
+Logits may be in half precision; the arithmetic is float32 all the same. On a GPU they may have a
+spare last column of zeros, which makes their width a power of two, and whose gradient is zero.
 """
 
 from typing import Protocol
@@ -15,6 +16,8 @@ from torch import Tensor
 # Probabilities below this count as zero. The product of two that remain is still a normal
 # float32, so no denormal ever slows a CPU down.
 NEGLIGIBLE = 1e-18
+# Where temporaries would be as large as the data, about this many elements are taken at a time.
+BLOCK_ELEMENTS = 1 << 23
 
 
 class Kernels(Protocol):
@@ -32,7 +35,7 @@ class Kernels(Protocol):
     def count_below(self, logits: Tensor, edges: Tensor) -> Tensor:
         """How many logits lie below each edge."""
 
-    def expand(self, weight: Tensor, mask: Tensor, in_features: int) -> Tensor:
+    def expand(self, weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
         """Spread each node's weights over the inputs that its row of `mask` has a bit set for."""
 
     def gather(self, dense: Tensor, mask: Tensor, split_inputs: int) -> Tensor:

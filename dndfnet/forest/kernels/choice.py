@@ -1,7 +1,12 @@
-"""Which kernels a tree gets. The GPU's must first agree with plain torch on that very GPU."""
+"""Which kernels a tree gets. The GPU's must first agree with plain torch on that very GPU.
+
+Triton compiles a kernel anew for each shape and precision, and any one of those variants can fail.
+So each is tried before its first use, and falls back to plain torch by itself.
+"""
 
 import logging
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +19,51 @@ OLDEST_GPU = (7, 0)
 DEEPEST_ON_A_GPU = 17  # beyond it, a tree's crown outgrows one program's registers
 
 
-def kernels_for(tensor: Tensor, kernel: str, depth: int) -> Kernels:
+class Walking(NamedTuple):
+    """A variant of `route`, `walk` and `add_counts`."""
+
+    depth: int
+    dtype: torch.dtype = torch.float32  # of the logits
+    counting: bool = False  # whether the walk adds to online counts
+    padded: bool = False  # whether the logits have a spare column
+
+    def results(self, kernels: Kernels, device: torch.device) -> dict[str, Tensor]:
+        leaves = _normal(3, 2**self.depth).softmax(0).to(device)
+        logits = 2 * _normal(4, 2**self.depth - 1)
+        logits = torch.nn.functional.pad(logits, (0, self.padded)).to(device, self.dtype)
+        labels = torch.tensor([2, 0, 2, 1]).to(device)
+        results = {"routing": kernels.route(logits), "leaf update": leaves / 2**self.depth}
+        kernels.add_counts(results["routing"], labels, leaves, results["leaf update"])
+        counts = torch.zeros_like(leaves) if self.counting else None
+        results["loss"], results["gradient"] = kernels.walk(logits, labels, leaves, counts)
+        return results if counts is None else results | {"online count": counts}
+
+
+class Spreading(NamedTuple):
+    """A variant of `expand` and `gather`."""
+
+    depth: int
+    in_features: int
+    split_inputs: int
+
+    def results(self, kernels: Kernels, device: torch.device) -> dict[str, Tensor]:
+        nodes = min(2**self.depth - 1, 3)  # Triton has a variant for a count of 1
+        chosen = torch.zeros(nodes, -(-self.in_features // 8) * 8, dtype=torch.bool)
+        columns = _normal(nodes, self.in_features).argsort(1)[:, : self.split_inputs]
+        mask = plain.pack(chosen.scatter_(1, columns, True)).to(device)
+        weight, dense = (
+            _normal(nodes, n).to(device) for n in (self.split_inputs, self.in_features)
+        )
+        return {
+            "expansion": kernels.expand(weight, mask, self.in_features),
+            "gathering": kernels.gather(dense, mask, self.split_inputs),
+        }
+
+
+Variant = Walking | Spreading
+
+
+def kernels_for(tensor: Tensor, kernel: str, variant: Variant) -> Kernels:
     """`tensor` gives the device and the precision."""
     if kernel != "auto" or tensor.dtype != torch.float32:
         return plain
@@ -22,39 +71,46 @@ def kernels_for(tensor: Tensor, kernel: str, depth: int) -> Kernels:
         from dndfnet.forest.kernels import fused
 
         return fused
-    return _gpu_kernels(tensor.device, depth) if tensor.is_cuda else plain
+    return _gpu_kernels(tensor.device, variant) if tensor.is_cuda else plain
 
 
-def warm_up(kernels: Kernels, device: torch.device, depth: int) -> None:
-    """Have them compiled now, and not in the middle of a step that is being timed."""
-    if kernels is not plain and device.type == "cpu":  # a GPU's ran when they were checked
-        _trial_results(kernels, device, min(depth, 2))
+def warm_up(tensor: Tensor, kernel: str, variant: Variant) -> None:
+    """Have it compiled now, and not in the middle of a step."""
+    kernels = kernels_for(tensor, kernel, variant)  # which is enough on a GPU
+    if tensor.is_cpu and kernels is not plain:
+        variant._replace(depth=min(variant.depth, 2)).results(kernels, tensor.device)
 
 
 @cache
-def _gpu_kernels(device: torch.device, depth: int) -> Kernels:
-    if objection := objection_to_triton(device, torch.cuda.get_device_capability(device), depth):
-        # At a level that every rank prints, since it may be one node's fault.
-        log.error(f"The forests use plain torch on {device}, which is slower: {objection}.")
+def _gpu_kernels(device: torch.device, variant: Variant) -> Kernels:
+    if objection := objection_to_triton(device, torch.cuda.get_device_capability(device), variant):
+        _say_once(f"The forests use plain torch on {device}, which is slower: {objection}.")
         return plain
     from dndfnet.forest.kernels import gpu
 
     return gpu
 
 
+@cache
+def _say_once(message: str) -> None:
+    log.error(message)  # a level that every rank prints, since it may be one node's fault
+
+
+@torch.no_grad()
 def objection_to_triton(
-    device: torch.device, capability: tuple[int, int], depth: int
+    device: torch.device, capability: tuple[int, int], variant: Variant
 ) -> str | None:
     if capability < OLDEST_GPU:
         return "Triton needs compute capability {}.{}, and this card has {}.{}".format(
             *OLDEST_GPU, *capability
         )
-    if depth > DEEPEST_ON_A_GPU:
+    if variant.depth > DEEPEST_ON_A_GPU:
         return f"the Triton kernels stop at depth {DEEPEST_ON_A_GPU}"
     try:
         from dndfnet.forest.kernels import gpu
 
-        ours, expected = (_trial_results(each, device, depth) for each in (gpu, plain))
+        with torch.autocast(device.type, enabled=False):
+            ours, expected = (variant.results(each, device) for each in (gpu, plain))
     except Exception as error:  # a missing compiler, an old driver: Triton raises many kinds
         return f"Triton failed with {type(error).__name__}: {' '.join(str(error).split())[-200:]}"
     for name, value in expected.items():
@@ -64,26 +120,5 @@ def objection_to_triton(
     return None
 
 
-@torch.no_grad()
-def _trial_results(kernels: Kernels, device: torch.device, depth: int) -> dict[str, Tensor]:
-    random = torch.Generator().manual_seed(0)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=random, dtype=torch.float32).to(device)
-
-    logits, leaves = 2 * normal(4, 2**depth - 1), normal(3, 2**depth).softmax(0)
-    labels = torch.tensor([2, 0, 2, 1], device=device)
-    mask = torch.tensor([[0b1011, 0b100], [0b10000001, 0b11]], dtype=torch.uint8, device=device)
-    results = {
-        "expansion": kernels.expand(normal(2, 4), mask, 11),
-        "gathering": kernels.gather(normal(2, 11), mask, 4),
-        "routing": kernels.route(logits),
-        "leaf update": leaves / 2**depth,
-        "online count": torch.zeros_like(leaves),
-    }
-    kernels.add_counts(results["routing"], labels, leaves, results["leaf update"])
-    _, results["half-precision gradient"] = kernels.walk(logits.half(), labels, leaves, None)
-    results["loss"], results["gradient"] = kernels.walk(
-        logits, labels, leaves, results["online count"]
-    )
-    return results
+def _normal(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)

@@ -258,9 +258,10 @@ def count_below(logits: Tensor, edges: Tensor) -> Tensor:
     return below.sum(0)
 
 
-def expand(weight: Tensor, mask: Tensor, in_features: int) -> Tensor:
-    dense = weight.new_empty(len(weight), in_features)
-    _run(_expand, _evenly(dense), weight, mask, dense)
+def expand(weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
+    dense = weight.new_empty(len(weight) + spare_rows, in_features)
+    dense[len(weight) :] = 0
+    _run(_expand, _evenly(dense[: len(weight)]), weight, mask, dense)
     return dense
 
 

@@ -121,14 +121,14 @@ def _at_least_negligible(probability: tensor) -> tensor:
 
 
 @triton.jit
-def _route(logits: tensor, mu: tensor, CROWN: constexpr, LEAVES: constexpr) -> None:
+def _route(logits: tensor, mu: tensor, CROWN: constexpr, LEAVES: constexpr, ROW: constexpr) -> None:
     sample = tl.program_id(0).to(tl.int64)
-    logits += sample * (LEAVES - 1)
+    logits += sample * ROW
     slot, reach = _descend_crown(logits, CROWN)
     _store_routing(logits, mu + sample * LEAVES, slot, reach, 1 << CROWN, LEAVES)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["labels"])  # or a slice of them compiles it again
 def _walk(
     logits: tensor,
     labels: tensor,
@@ -139,10 +139,13 @@ def _walk(
     COUNT: constexpr,
     CROWN: constexpr,
     LEAVES: constexpr,
+    ROW: constexpr,
 ) -> None:
     sample = tl.program_id(0).to(tl.int64)
-    logits += sample * (LEAVES - 1)
-    gradient += sample * (LEAVES - 1)
+    logits += sample * ROW
+    gradient += sample * ROW
+    if ROW == LEAVES:
+        tl.store(gradient + (ROW - 1), 0.0)
     row = tl.load(labels + sample) * LEAVES
     pi = leaves + row
     slot, mu = _descend_crown(logits, CROWN)
@@ -155,7 +158,7 @@ def _walk(
     _ascend_crown(logits, gradient, below, 1 << (CROWN - 1))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["labels"])
 def _probabilities(
     mu: tensor, labels: tensor, leaves: tensor, out: tensor, BLOCK: constexpr, LEAVES: constexpr
 ) -> None:
@@ -233,14 +236,17 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: An
 
 
 def _tree_shape(logits: Tensor) -> dict[str, int]:
-    depth = logits.shape[1].bit_length()
+    row = logits.shape[1]
+    depth = (row + 1).bit_length() - 1
     crown = max(min(depth, _LEAST_CROWN_LEVELS), depth - _MOST_SUBTREE_LEVELS)
-    return {"CROWN": crown, "LEAVES": 2**depth, "num_warps": min(max(2**crown // 64, 1), 32)}
+    warps = min(max(2**crown // 64, 1), 32)
+    return {"CROWN": crown, "LEAVES": 2**depth, "ROW": row, "num_warps": warps}
 
 
 def route(logits: Tensor) -> Tensor:
-    mu = logits.new_empty(len(logits), logits.shape[1] + 1, dtype=torch.float32)
-    _launch(_route, (len(logits),), logits.contiguous(), mu, **_tree_shape(logits))
+    shape = _tree_shape(logits)
+    mu = logits.new_empty(len(logits), shape["LEAVES"], dtype=torch.float32)
+    _launch(_route, (len(logits),), logits.contiguous(), mu, **shape)
     return mu
 
 
@@ -278,9 +284,10 @@ def _copy(weight: Tensor, mask: Tensor, dense: Tensor, expanding: bool) -> None:
     _launch(_respread, grid, weight, mask, dense, nodes, EXPAND=expanding, **shape)
 
 
-def expand(weight: Tensor, mask: Tensor, in_features: int) -> Tensor:
-    dense = weight.new_empty(len(weight), in_features)
-    _copy(weight.contiguous(), mask, dense, expanding=True)
+def expand(weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
+    dense = weight.new_empty(len(weight) + spare_rows, in_features)
+    dense[len(weight) :].zero_()
+    _copy(weight.contiguous(), mask, dense[: len(weight)], expanding=True)
     return dense
 
 

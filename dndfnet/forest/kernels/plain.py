@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from dndfnet.forest.kernels import NEGLIGIBLE
+from dndfnet.forest.kernels import BLOCK_ELEMENTS, NEGLIGIBLE
+
+
+def _blocks(rows: int, width: int) -> list[slice]:
+    size = max(1, BLOCK_ELEMENTS // width)
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def _flush(probability: Tensor) -> Tensor:
@@ -19,7 +24,7 @@ def _decisions(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def _descend(left: Tensor, right: Tensor) -> Tensor:
     mu = left.new_ones(len(left), 1)
-    while (width := mu.shape[1]) <= left.shape[1]:
+    while 2 * (width := mu.shape[1]) - 1 <= left.shape[1]:
         level = slice(width - 1, 2 * width - 1)
         mu = _flush(torch.cat([mu * left[:, level], mu * right[:, level]], dim=1))
     return mu
@@ -52,7 +57,8 @@ def walk(
 
 
 def add_counts(mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> None:
-    counts.index_add_(0, labels, _responsibilities(mu, labels, leaves)[0])
+    for block in _blocks(*mu.shape):
+        counts.index_add_(0, labels[block], _responsibilities(mu[block], labels[block], leaves)[0])
 
 
 def count_below(logits: Tensor, edges: Tensor) -> Tensor:
@@ -60,19 +66,31 @@ def count_below(logits: Tensor, edges: Tensor) -> Tensor:
     return bins.flatten().bincount(minlength=len(edges))[: len(edges)].cumsum(0)
 
 
+def pack(chosen: Tensor) -> Tensor:
+    """From rows of booleans to one bit each, lowest bit first."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8)
+    return (chosen.view(len(chosen), -1, 8) * bits).sum(2, dtype=torch.uint8)
+
+
 def _unpack(mask: Tensor, in_features: int) -> Tensor:
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=mask.device)
     return (mask[:, :, None] & bits).flatten(1)[:, :in_features].bool()
 
 
-def expand(weight: Tensor, mask: Tensor, in_features: int) -> Tensor:
-    dense = weight.new_zeros(len(weight), in_features)
-    return dense.masked_scatter(_unpack(mask, in_features), weight)
+def expand(weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
+    dense = weight.new_zeros(len(weight) + spare_rows, in_features)
+    # On a GPU the scatter takes a prefix sum of 8 bytes an element. Autograd would copy each block.
+    blocks = [slice(len(weight))] if weight.requires_grad else _blocks(len(weight), 2 * in_features)
+    for rows in blocks:
+        dense[rows].masked_scatter_(_unpack(mask[rows], in_features), weight[rows])
+    return dense
 
 
 def gather(dense: Tensor, mask: Tensor, split_inputs: int) -> Tensor:
-    # Indexing by the mask would make the host wait to learn the result's size.
-    chosen = torch.nonzero_static(
-        _unpack(mask, dense.shape[1]).flatten(), size=len(dense) * split_inputs
-    )
-    return dense.flatten()[chosen[:, 0]].view(len(dense), split_inputs)
+    weight = dense.new_empty(len(dense), split_inputs)
+    for rows in _blocks(len(dense), 2 * dense.shape[1]):
+        # Indexing by the mask would make the host wait to learn the result's size.
+        bits = _unpack(mask[rows], dense.shape[1]).flatten()
+        chosen = torch.nonzero_static(bits, size=weight[rows].numel())
+        weight[rows] = dense[rows].flatten()[chosen[:, 0]].view(-1, split_inputs)
+    return weight

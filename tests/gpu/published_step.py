@@ -1,0 +1,87 @@
+"""One rank's share of a published step, on a stand-in GPU without values."""
+
+import numpy as np
+import torch
+
+from dndfnet.cli.overrides import run_config
+from dndfnet.data.loading import Batch
+from dndfnet.evaluation.published import CLASSES, TRAINING_IMAGES
+from dndfnet.forest.kernels import choice
+from dndfnet.forest.sharding import ClassShard
+from dndfnet.models.network import Network
+from dndfnet.runtime.ranks import Ranks
+from dndfnet.training import leaf_schedules
+from dndfnet.training.gradients import Accumulation
+from dndfnet.training.order import SampleOrder
+from dndfnet.training.planner import GIB, make_plan
+from dndfnet.training.step import Trainer
+from tests.gpu import allocator
+from tests.gpu.stand_in import DEVICE, Card
+
+
+def published_step(gib, capability, ranks, *overrides, real_passes=None):
+    """Only the first `real_passes` micro-batches of each pass really go through the network."""
+    config = run_config(["experiment=paper", *overrides])
+    plan = make_plan(config, TRAINING_IMAGES, CLASSES, ranks, True).sized_for(int(gib * GIB))
+    config = plan.config
+    network = Network(config, CLASSES, head_device="meta")
+    card = Card(capability, gib, has_values=False).plug_in()
+    choice.objection_to_triton = lambda *_: None if capability >= choice.OLDEST_GPU else "too old"
+    own = slice(0, CLASSES // ranks)
+    leaf_schedules.shard_by_class = lambda features, labels, *_: ClassShard(
+        features.clone(), labels, own, [own], None
+    )
+    trainer = Trainer(network.to(DEVICE), config, Ranks(DEVICE))
+    order = SampleOrder(TRAINING_IMAGES, config.train, ranks=ranks)
+    parts, side = order.micro_batches(np.arange(config.train.batch_size)), config.data.image_size
+    pixels = torch.zeros(len(parts[0]), side, side, 3, dtype=torch.uint8, device="meta")
+    batches = [
+        Batch(pixels[: len(part)], torch.zeros(len(part)).long(), torch.from_numpy(part), [])
+        for part in parts
+    ]
+    if real_passes:
+        _skip_most_micro_batches(network, len(batches), real_passes)
+
+    built, card.operations, card.waits = len(card.allocations), 0, 0
+    trainer.enqueue(0, batches, np.zeros(config.train.batch_size), rate=0.1)
+    # Later steps meet the blocks that the first has left.
+    trace = card.allocations[:built] + 3 * _balanced(card.allocations[built:])
+    return {
+        "micro_batch": config.train.micro_batch_size,
+        "cache_gib": config.forest.routing_cache_gib,
+        "planned_gib": plan.memory_bytes / GIB,
+        "peak_gib": int(np.cumsum([size for _, size in trace]).max()) / GIB,
+        "fits": allocator.fits(trace, plan.allocator_bytes(int(gib * GIB))),
+        "operations": card.operations,
+        "waits": card.waits,
+        "products": card.products,
+    }
+
+
+def _skip_most_micro_batches(network, micro_batches, passes):
+    real, calls = network.raw_features, iter(range(2 * micro_batches))
+
+    def raw_features(images):
+        if next(calls) % micro_batches < passes:
+            return real(images)
+        return [torch.empty(len(images), width, device=DEVICE) for width in network.widths]
+
+    heads, turns = Accumulation._heads_backward, iter(range(micro_batches))
+
+    def heads_backward(self, features, *args, **kwargs):
+        if next(turns) < passes:
+            return heads(self, features, *args, **kwargs)
+        return [torch.empty_like(each) for each in features]
+
+    network.raw_features, Accumulation._heads_backward = raw_features, heads_backward
+
+
+def _balanced(allocations):
+    """Without what was allocated before them, and with all that they allocate freed at the end."""
+    held, kept = {}, []
+    for address, size in allocations:
+        if size > 0 or held.pop(address, None):
+            kept.append((address, size))
+        if size > 0:
+            held[address] = size
+    return kept + [(address, -size) for address, size in held.items()]

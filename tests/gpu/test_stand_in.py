@@ -1,0 +1,142 @@
+"""The GPU's path, on the stand-in: the same numbers as a CPU's, in the planned room and waits."""
+
+import json
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from dndfnet.training.step import Trainer
+from tests.gpu.published_step import published_step
+from tests.gpu.stand_in import Card, misfit
+from tests.helpers import (
+    NO_BATCH_NORM,
+    ON_VECTORS,
+    assert_same_run,
+    command,
+    metrics,
+    report,
+    succeed,
+    vector_arrays,
+    write_vectors,
+)
+from tests.processes import Job
+
+pytestmark = pytest.mark.skipif(bool(misfit()), reason=misfit() or "")
+
+
+def on_the_card(card, commands):
+    """Gives each command's outcome, the card, and what each step asked of it."""
+    card.plug_in()
+    steps, step = [], Trainer.step
+
+    def watched(*arguments):
+        waits, known, card.products = card.waits, set(card.variants), set()
+        result = step(*arguments)
+        new = set(card.variants) - known
+        steps.append({"waits": card.waits - waits, "new": new, "products": set(card.products)})
+        return result
+
+    Trainer.step = watched
+    outcomes = [command(*each) for each in commands]
+    card.allocations = []
+    switches = {"cudnn": torch.backends.cudnn, "matmul": torch.backends.cuda.matmul}
+    state = {name: each.allow_tf32 for name, each in switches.items()} | dict(os.environ)
+    return outcomes, card, steps, state
+
+
+def run(*commands, ranks=1, status=0, **card):
+    results = Job(ranks, on_the_card, Card(**card), commands).results()
+    assert [each.status for each in results[0][0]] == [status] * len(commands), results[0][0]
+    return results[0]
+
+
+@pytest.fixture
+def vectors(tmp_path):
+    """Two steps of eight samples. 13 features and 7 nodes are no multiples of 8."""
+    data = write_vectors(tmp_path / "x.npz", **vector_arrays(2, train=8, val=2, width=13))
+    sizes = "forest.depth=3", "forest.split_inputs=5", "train.batch_size=8", "train.epochs=1"
+    return ["experiment=probe", *ON_VECTORS, data, *sizes, "train.eval_train_images=0"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "capability"),
+    [
+        ("forest.leaf_schedule=online forest.online_refresh=8", (8, 0)),
+        ("forest.leaf_schedule=epoch forest.inputs_per=node", (8, 0)),
+        ("forest.leaf_schedule=batch forest.inputs_per=node forest.trees_per_step=one", (6, 0)),
+    ],
+)
+def test_each_leaf_schedule_stops_continues_and_ends_as_on_a_cpu(
+    vectors, tmp_path, settings, capability
+):
+    train = ["train", *vectors, *settings.split(), "forest.leaf_iterations=2"]
+    succeed(*train, f"run_dir={tmp_path}/cpu")
+    on_gpu = [*train, "device=auto", f"run_dir={tmp_path}/gpu"]
+    _, card, steps, _ = run([*on_gpu, "train.max_steps=1"], on_gpu, capability=capability)
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", tolerance=1e-4)
+    assert bool(card.variants) == (capability >= (7, 0))
+    assert [(step["waits"], step["new"]) for step in steps] == [(1, set())] * 2
+    assert {size % 8 for step in steps for sizes in step["products"] for size in sizes} == {0}
+
+
+def test_two_ranks_end_as_one_cpu_does_and_wait_once_more_for_a_leaf_fit(vectors, tmp_path):
+    train = ["train", *vectors, "forest.leaf_schedule=batch", "forest.leaf_iterations=2"]
+    succeed(*train, f"run_dir={tmp_path}/cpu")
+    _, _, steps, state = run([*train, "device=cuda", f"run_dir={tmp_path}/gpu"], ranks=2)
+    assert_same_run(tmp_path / "gpu", tmp_path / "cpu", tolerance=1e-4)
+    assert [step["waits"] for step in steps] == [2, 2]
+    assert "dndfnet-triton-" in state["TRITON_CACHE_DIR"]
+
+
+def test_images_train_in_bfloat16_and_are_scored_and_predicted_as_on_a_cpu(
+    small, pictures, tmp_path
+):
+    train = ["train", *small, *NO_BATCH_NORM, "backbone.taps=1", "forest.trees=1"]
+    train += ["train.max_steps=1", "train.micro_batch_size=10", "train.eval_train_images=0"]
+    succeed(*train, f"run_dir={tmp_path}/cpu", "evaluate=true")
+    expected, predict = (
+        report(tmp_path / "cpu"),
+        ["predict", tmp_path / "cpu", pictures / "val/red"],
+    )
+    (*_, predicted), card, steps, state = run(
+        [*train, "device=cuda", "precision=bfloat16", f"run_dir={tmp_path}/gpu"],
+        ["eval", f"run={tmp_path}/cpu", "device=cuda", "rescore=true"],
+        [*predict, "device=cuda"],
+    )
+    (ours,), (theirs,) = metrics(tmp_path / "gpu"), metrics(tmp_path / "cpu")
+    assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.05)
+    assert ours["loss"] != theirs["loss"] and not steps[0]["new"]
+    assert any(torch.bfloat16 in variant for variant in card.variants)
+    assert report(tmp_path / "cpu")["log_loss"] == pytest.approx(expected["log_loss"], rel=1e-4)
+    assert predicted.output == succeed(*predict, "device=cpu")
+    assert not state["cudnn"] and not state["matmul"]
+
+
+def test_the_sizes_that_the_planner_chose_are_recorded_and_tf32_is_on_by_name(vectors, tmp_path):
+    train = ["train", *vectors, "experiment=paper", "device=cuda", "precision=tf32"]
+    train += ["train.batch_size=16", "forest.leaf_iterations=1", "cluster.memory_gib=8"]
+    _, card, _, state = run([*train, f"run_dir={tmp_path}/a"])
+    (start,) = json.loads((tmp_path / "a/provenance.json").read_text())["starts"]
+    assert start["planned"].keys() == {"train.micro_batch_size", "forest.routing_cache_gib"}
+    assert state["matmul"] and card.allowed_share == pytest.approx((8 - 0.9) / 16)
+
+
+def test_too_little_host_memory_is_refused(vectors, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2000")
+    (outcome,), *_ = run(["train", *vectors, "device=cuda", f"run_dir={tmp_path}/r"], status=1)
+    assert "host memory" in outcome.output and "--mem=3G" in outcome.output
+
+
+def test_a_published_step_on_a_large_card_takes_few_operations_and_no_wait():
+    (step,) = Job(1, published_step, 80, (8, 0), 12).results()
+    assert step["operations"] < 26_000 and step["waits"] == 0 and step["fits"]
+    assert {sizes for sizes in step["products"] if {32_767, 500} & set(sizes)} == set()
+
+
+@pytest.mark.parametrize(("capability", "ranks"), [((7, 0), 12), ((6, 0), 4)])
+def test_a_published_step_fits_in_12_gb(capability, ranks):
+    work = partial(published_step, real_passes=1)
+    (step,) = Job(1, work, 11.17, capability, ranks, "forest.leaf_iterations=1").results()
+    assert step["fits"] and step["peak_gib"] + 0.9 < step["planned_gib"] <= 11.17
