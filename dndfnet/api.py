@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dndfnet import outages
 from dndfnet.cli import eval as eval_command
 from dndfnet.cli import train as train_command
 from dndfnet.cli.command import messages_on_console
@@ -56,6 +57,7 @@ def _as_a_guest() -> Iterator[None]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     deterministic = torch.are_deterministic_algorithms_enabled()
     switches = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
+    outages.begin_command()
     try:
         with messages_on_console(), torch.random.fork_rng(devices=[]), torch.enable_grad():
             yield

@@ -9,6 +9,14 @@ class FailedToLearn(UserError):
     """A run diverged or died. In a search that is a trial's result, and not a fault."""
 
 
+class LoadingFailed(UserError):
+    """Samples could not be loaded, through no fault of theirs. Nothing may be made of the rest."""
+
+
+class Outage(LoadingFailed):
+    """A file system is away. The same command will work once it is back."""
+
+
 class SharedError(UserError):
     """Every rank raises the same one, so only the first need print it."""
 

@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
+
+from dndfnet import outages
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -13,7 +15,7 @@ PARTIAL_SUFFIX = ".partial"
 @contextmanager
 def replacing_path(path: Path) -> Iterator[Path]:
     """A temporary name whose file takes the place of `path` only once it is whole and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    outages.make_folder(path.parent)
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         yield partial
@@ -21,7 +23,8 @@ def replacing_path(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager
@@ -30,9 +33,26 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
+def write_file(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """`write` is called again if an outage cuts it short."""
+
+    def attempt() -> None:
+        with replacing(path) as file:
+            write(file)
+
+    try:
+        outages.writing(attempt, path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk names none
+        raise
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    write_file(path, lambda file: file.write(content))
+
+
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Any) -> None:

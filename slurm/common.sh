@@ -2,7 +2,7 @@
 # Sourced by the job scripts.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-STOPPED=75 # train.py has saved an unfinished run
+STOPPED=75 # train.py was asked to stop, or met an outage; the same command continues the run
 
 if [[ -e $checkout/slurm/site.sh ]]; then
     set -a
@@ -98,7 +98,11 @@ requeue() {
 
 train() {
     choose_settings "$@"
-    "$python" "$checkout/train.py" --cfg "${settings[@]}" >/dev/null || exit
+    local status
+    "$python" "$checkout/train.py" --cfg "${settings[@]}" >/dev/null
+    status=$?
+    # An outage is for the ranks to wait out.
+    ((status == 0)) || { ((status == STOPPED)) && in_batch_job; } || exit "$status"
     if ! in_batch_job; then
         echo "The settings are well formed; dndfnet-plan also checks the data and the memory."
         echo "Nothing was submitted: put sbatch before this command."
@@ -111,7 +115,7 @@ train() {
     # step or of evaluation, requeue now, because KILL follows.
     trap 'job_has ".* Reason=TimeLimit" && requeue' TERM
     srun "${layout[@]}" "$python" "$checkout/train.py" "${settings[@]}" &
-    local step=$! status
+    local step=$!
     while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trap cuts `wait` short
     wait "$step"
     status=$?

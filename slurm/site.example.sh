@@ -19,5 +19,8 @@
 # The network to train over, if NCCL picks the wrong one. For CPUs it is GLOO_SOCKET_IFNAME.
 # NCCL_SOCKET_IFNAME=ib0
 
+# For how long to wait for a file system that is away, before the job saves and requeues itself.
+# DNDFNET_OUTAGE_SECONDS=60
+
 # How many restarts a job may have behind it and still requeue itself.
 # DNDFNET_MAX_REQUEUES=100

@@ -4,6 +4,7 @@ import pytest
 
 # Set before torch loads, and inherited by every process that a test starts.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+os.environ["DNDFNET_OUTAGE_SECONDS"] = "0.2"
 pytest.register_assert_rewrite("tests.helpers")
 
 from tests.helpers import HAS_A_GPU, SMALL, write_class_folders  # noqa: E402

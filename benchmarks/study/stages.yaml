@@ -243,7 +243,26 @@ stages:
     shared: [*rung, data.first_classes=200 forest.depth=13 train.batch_size=20000]
     trials:
       - forest.lr_multiplier=3,1.5
-      - head=softmax softmax.lr_multiplier=10,30 train.weight_decay=2e-4
+      - head=softmax softmax.lr_multiplier=10,30 train.weight_decay=2e-4,1e-1
+
+  ten_trees:
+    shared:
+      - *rung
+      - data.first_classes=100 forest.depth=12 train.batch_size=10000
+      - train.epochs=75 train.eval_every=15
+    trials:
+      - head=softmax softmax.lr_multiplier=3,10 train.weight_decay=0.1
+      - forest.trees=10
+
+  ladder: # the runs above, now on the validation images: the best softmax, the preset, and one rate
+    shared: [*rung, split=val]
+    trials:
+      - data.first_classes=25 forest.depth=10 train.batch_size=2500 head=softmax softmax.lr_multiplier=3 train.weight_decay=0.0002
+      - data.first_classes=25 forest.depth=10 train.batch_size=2500 forest.level_gain=2,1
+      - data.first_classes=50 forest.depth=11 train.batch_size=5000 head=softmax softmax.lr_multiplier=10 train.weight_decay=0.1
+      - data.first_classes=50 forest.depth=11 train.batch_size=5000 forest.level_gain=2,1
+      - data.first_classes=100 forest.depth=12 train.batch_size=10000 head=softmax softmax.lr_multiplier=30 train.weight_decay=0.1
+      - data.first_classes=100 forest.depth=12 train.batch_size=10000 forest.level_gain=2,1
 
   entropy:
     shared: [*rung, data.first_classes=25 forest.depth=10 train.batch_size=2500]

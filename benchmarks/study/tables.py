@@ -74,12 +74,12 @@ def _cells(result: Result | None) -> list[str]:
         return ["", f"stopped as dead at step {result['steps']}", "", "", _hardware(result)]
     if result["diverged"]:
         return ["", f"diverged at step {result['steps'] + 1}", "", "", _hardware(result)]
-    low, high = result["top5_interval"]
+    interval = " ({:.1f}–{:.1f})".format(*result["top5_interval"]) if "images" in result else ""
     return [
         f"{result['top1_error']:.1f}",
-        f"{result['top5_error']:.1f} ({low:.1f}–{high:.1f})",
+        f"{result['top5_error']:.1f}{interval}",
         f"{result['log_loss']:.2f}",
-        _minutes(result["minutes"]),
+        _minutes(result["minutes"]) if "minutes" in result else "",
         _hardware(result),
     ]
 

@@ -10,9 +10,10 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from dndfnet.errors import SharedError, UserError
+from dndfnet import outages
+from dndfnet.errors import Outage, SharedError, UserError
 
-STOPPED = 75  # EX_TEMPFAIL: the run was saved before its end, and the same command continues it
+STOPPED = 75  # EX_TEMPFAIL: the work stopped before its end, and the same command continues it
 # As torch's allocators, the CUDA runtime and cuBLAS or cuDNN put it.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_ALLOC_FAILED|ALLOCATION_FAILED")
 
@@ -61,11 +62,17 @@ def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) 
         sys.exit(0)
     tune_torch()
     try:
+        outages.begin_command()
         with messages_on_console():
             sys.exit(work(arguments))
     except SharedError as error:
         sys.exit(f"error: {error}" if _is_first_rank() else 1)
     except (UserError, OSError) as error:
+        if isinstance(error, Outage) or (isinstance(error, OSError) and outages.may_pass(error)):
+            print(
+                f"error: {error} Once that is put right, the same command goes on.", file=sys.stderr
+            )
+            sys.exit(STOPPED)
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

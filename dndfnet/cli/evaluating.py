@@ -3,14 +3,16 @@
 import logging
 import textwrap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dndfnet import outages
 from dndfnet.cli.overrides import checked, run_config
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
 from dndfnet.data.class_names import imagenet_classes
-from dndfnet.errors import UserError
+from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.entries import Entry, Runs, score_entries
 from dndfnet.evaluation.fit import with_training_errors
@@ -59,8 +61,9 @@ def evaluate(settings: EvalConfig, ranks: Ranks) -> Path:
             log.warning(f"The baseline gets no report of its own: {error.strerror}.")
     _write(folder, lambda: write_report(folder, run, baseline, settings.names))
     directory = run.first.directory
-    if folder == directory.eval and directory.config_file.exists():
-        with mirrored_to_wandb(directory, run.first.config.wandb.mode):
+    if folder == directory.eval and (training := run.first.training):
+        mode = run.first.config.wandb.mode if directory.config_file.exists() else "disabled"
+        with mirrored_to_wandb(directory, mode, training.steps_per_epoch):
             pass
     return folder
 
@@ -90,9 +93,12 @@ def _evaluate_sweep(folder: Path, runs: list[Path], settings: EvalConfig, ranks:
     entries, left_out = [], []
     for path in runs:
         try:
-            candidate = _candidate(path, settings.checkpoint, settings, ranks)
+            # It is scored at once, and a sweep has too many runs to keep a file open for each.
+            candidate = _candidate(path, settings.checkpoint, settings, ranks, hold=False)
             (entry,) = score_entries([[candidate]], settings, ranks)
             entries.append(with_training_errors(entry, ranks) if baseline else entry)
+        except Outage:
+            raise
         except UserError as error:
             log.warning(str(error))
             left_out.append(path.name)
@@ -137,8 +143,13 @@ def _each_alone(candidates: list[Candidate], settings: EvalConfig, ranks: Ranks)
     return [with_training_errors(entry, ranks) for entry in entries]
 
 
-def _candidate(path: str | Path, step: int | None, settings: EvalConfig, ranks: Ranks) -> Candidate:
+def _candidate(
+    path: str | Path, step: int | None, settings: EvalConfig, ranks: Ranks, hold: bool = True
+) -> Candidate:
     saved = ranks.on_first(lambda: SavedRun.open(path, step))
+    outages.remember(saved.directory.path)
+    if hold:
+        saved = replace(saved, checkpoint=saved.checkpoint.held_open())
     return Candidate.of(saved, _with_replacements(saved.config.model_dump(), settings))
 
 

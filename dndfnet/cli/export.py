@@ -1,8 +1,9 @@
 """Write a run's network to one safetensors file, with its settings and class names.
 
-  dndfnet-export run=RUN_DIR [out=FILE.safetensors] [checkpoint=STEP]
+  dndfnet-export run=RUN_DIR [out=FILE.safetensors] [checkpoint=STEP] [overwrite=true]
 
-The file, by default model.safetensors in the run, has no optimiser state.
+The file, by default model.safetensors in the run, has no optimiser state. An earlier export of
+the same run is replaced; any other file only with overwrite=true.
 dndfnet.load and dndfnet-predict read it.
 """
 
@@ -24,6 +25,7 @@ class _Options(Settings):
     run: str
     out: str | None = None
     checkpoint: PositiveInt | None = None
+    overwrite: bool = False
 
 
 def main() -> None:
@@ -39,10 +41,12 @@ def _work(arguments: Sequence[str]) -> None:
     if options.out and not options.out.endswith(".safetensors"):
         raise UserError(f"out={options.out} is not possible: the name must end in .safetensors.")
 
-    from dndfnet.evaluation.exported import export
+    from dndfnet.evaluation.exported import export, is_export_of
     from dndfnet.evaluation.saved_run import SavedRun
 
     saved = SavedRun.open(Path(options.run).expanduser(), options.checkpoint)
     out = Path(options.out or saved.directory.path / "model.safetensors").expanduser()
+    if out.exists() and not (options.overwrite or is_export_of(saved, out)):
+        raise UserError(f"{out} is not this run's model. Give another out, or overwrite=true.")
     export(saved, out)
     log.info(f"Exported step {saved.checkpoint.step} to {out} ({out.stat().st_size / 1e6:,.0f} MB)")

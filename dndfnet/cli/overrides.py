@@ -3,6 +3,7 @@
 import copy
 import difflib
 import hashlib
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -218,7 +219,7 @@ def default_run_dir(experiment: str, overrides: Sequence[Override]) -> str:
 def label(override: Override) -> str:
     key, value = override.key_or_group, override.value()
     if key == "data.root":
-        return Path(str(value)).resolve().name
+        return Path(os.path.realpath(str(value))).name
     return f"{key}-{value}"
 
 

@@ -35,7 +35,7 @@ from dndfnet.cli.fair import HEADS, FairSweep, is_fair
 from dndfnet.cli.overrides import eval_config, run_config
 from dndfnet.cli.sweeps import sweep_configs
 from dndfnet.config.run import Config
-from dndfnet.errors import UserError
+from dndfnet.errors import Outage, UserError
 from dndfnet.runtime.signals import listen_for_stop
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def train_each(configs: Sequence[Config], stop: Event) -> int:
                 if config.evaluate or len(configs) == 1:
                     _evaluate_or_say_how(config, ranks)
             except UserError as error:
-                if len(configs) == 1:
+                if len(configs) == 1 or isinstance(error, Outage):
                     raise
                 log.warning(f"{config.run_dir} failed, and the sweep goes on. {error}")
                 failures += 1

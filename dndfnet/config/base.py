@@ -25,3 +25,11 @@ class Settings(BaseModel):
         ):
             raise ValueError("it is not a switch")
         return value
+
+    @field_validator("*")
+    @classmethod
+    def _fits_in_a_tensor(cls, value: Any) -> Any:
+        most = {int: 10**15, float: 1e38}.get(type(value))
+        if most and abs(value) > most:
+            raise ValueError(f"should be at most {most:.0e}")
+        return value

@@ -1,23 +1,28 @@
 """Turning requests for images into arrays, in order and ahead of time."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from dndfnet import outages
 from dndfnet.data.crops import View, chance
 from dndfnet.data.image_set import ImageSet
 from dndfnet.data.rendering import Failures, Job, Renderer, render
 from dndfnet.data.workers import worker_processes
+from dndfnet.errors import Outage
 
 _IMAGES_A_JOB = 32
 _PACKED_IMAGES_A_JOB = 256
 _REQUESTS_AHEAD = 2
+# How long a job may take before its loader counts as hung: at least, and once a stop is asked for.
+_SECONDS_TO_HANG, _SECONDS_WHEN_STOPPING = 30, 3
 
 
 class Request(NamedTuple):
@@ -76,16 +81,22 @@ class Batcher:
     view: View | None
     shape: tuple[int, ...]  # of one image
     seed: int = 0
+    ahead: int = 0  # requests to keep under way, if more than a few
 
     @contextmanager
     def batches(
         self, requests: Iterable[Request], decoder: Decoder
     ) -> Iterator[Iterator[Rendered]]:
-        with ExitStack() as stack:
-            threads = ThreadPoolExecutor(decoder.threads) if decoder.threads else None
-            if threads:
-                stack.callback(threads.shutdown, cancel_futures=True)
+        if not decoder.threads:
+            yield self._in_order(requests, decoder, None)
+            return
+        threads, is_sound = ThreadPoolExecutor(decoder.threads), False
+        try:
             yield self._in_order(requests, decoder, threads)
+            is_sound = True
+        finally:
+            # After a failure, a thread may be waiting for a worker that will never answer.
+            threads.shutdown(wait=is_sound and not outages.is_stopping(), cancel_futures=True)
 
     def _in_order(
         self, requests: Iterable[Request], decoder: Decoder, threads: ThreadPoolExecutor | None
@@ -98,13 +109,15 @@ class Batcher:
             for start in range(0, len(indices), decoder.images_a_job):
                 part = slice(start, start + decoder.images_a_job)
                 job = partial(self._run, decoder.render, request.epoch, indices[part], out[part])
-                results.append(threads.submit(job).result if threads else job)
+                results.append(
+                    partial(_result, job, threads, threads.submit(job) if threads else None)
+                )
             started.append((indices, out, results))
             # Small requests need a longer queue than large ones to keep every thread busy.
             while started and (
                 threads is None
                 or (
-                    len(started) > _REQUESTS_AHEAD
+                    len(started) > max(_REQUESTS_AHEAD, self.ahead)
                     and sum(len(jobs) or 1 for *_, jobs in started) > 3 * decoder.threads
                 )
             ):
@@ -129,6 +142,28 @@ class Batcher:
     ) -> Rendered:
         failures = {i: reason for result in results for i, reason in result().items()}
         return readable_only(self.images, indices, out, failures)
+
+
+def _result(
+    job: Callable[[], Failures], threads: ThreadPoolExecutor | None, started: Future | None
+) -> Failures:
+    """Only the consumer waits out an outage, as it may be over by the time the job is needed."""
+    if threads is None:
+        return outages.patiently(job)
+    first = iter([started])
+
+    def attempt() -> Failures | Outage:
+        future, since = next(first, None) or threads.submit(job), time.monotonic()
+        while not wait([future], timeout=0.2).done:
+            limit = max(_SECONDS_TO_HANG, outages.patience())
+            limit = _SECONDS_WHEN_STOPPING if outages.is_stopping() else limit
+            if time.monotonic() - since > limit:  # returned, so that it is not tried again
+                return Outage(f"A data loader has given nothing for {limit:g} seconds.")
+        return future.result()
+
+    if isinstance(result := outages.patiently(attempt), Outage):
+        raise result
+    return result
 
 
 def readable_only(

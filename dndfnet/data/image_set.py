@@ -1,13 +1,16 @@
 """The samples that a run trains on or is scored on: images, or vectors in their place."""
 
 import hashlib
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from dndfnet import outages
 from dndfnet.data.index import Index
+from dndfnet.errors import LoadingFailed, Outage
 
 Resizing = dict[str, str | int | float]
 
@@ -23,10 +26,10 @@ class Pixels:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one image."""
-        return _opened(self.array).shape[1:]
+        return _shape(self.array)[1:]
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        return _opened(self.array)[rows]
+        return _rows(self.array, rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +41,34 @@ class Vectors:
     unreadable: dict[int, str] = field(default_factory=dict)  # by position
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        return _opened(self.array)[self.positions[rows]]
+        return _rows(self.array, self.positions[rows])
 
 
-def _opened(array: np.ndarray | Path) -> np.ndarray:
+def _shape(array: np.ndarray | Path) -> tuple[int, ...]:
     if isinstance(array, np.ndarray):
-        return array
-    # Mapped anew each time, or every page ever read would count as this process's memory.
-    return np.asarray(np.load(array, mmap_mode="r", allow_pickle=False))
+        return array.shape
+    return outages.reading(lambda: _header(array), array, among_others=True).shape
+
+
+def _header(path: Path) -> np.memmap:
+    return np.load(path, mmap_mode="r", allow_pickle=False)
+
+
+def _rows(array: np.ndarray | Path, rows: np.ndarray) -> np.ndarray:
+    """Plain reads, because a memory map answers an I/O error with SIGBUS."""
+    if isinstance(array, np.ndarray):
+        return array[rows]
+    try:
+        stored = _header(array)
+        taken = np.empty((len(rows), *stored.shape[1:]), stored.dtype)
+        size = stored.strides[0]
+        with array.open("rb", buffering=0) as file:
+            for place, row in zip(taken, rows.tolist(), strict=True):
+                if os.preadv(file.fileno(), [place.data], stored.offset + row * size) != size:
+                    raise LoadingFailed(f"{array} has been cut short. Make it again.")
+    except OSError as error:
+        raise Outage(f"Cannot reach {array}: {error.strerror}.") from error
+    return taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +93,7 @@ class ImageSet:
     @property
     def width(self) -> int | None:
         """Of a vector; None for images."""
-        return _opened(self.vectors.array).shape[1] if self.vectors else None
+        return _shape(self.vectors.array)[1] if self.vectors else None
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -69,7 +69,7 @@ class Index:
         if container := self.containers[self.container_ids[row]]:
             path = f"{self.folder}/{container}"
             return Location(path, int(self.offsets[row]), int(self.sizes[row]))
-        return Location(f"{self.folder}/{self._own_name(row)}")
+        return Location(f"{self.folder}/{self._own_name(row)}", None, int(self.sizes[row]))
 
     def take(self, rows: np.ndarray) -> "Index":
         name_bytes, name_ends = _joined([self._name_bytes(row) for row in rows.tolist()])

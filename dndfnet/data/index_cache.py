@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from dndfnet import outages
 from dndfnet.data.index import (
     FORMAT_VERSION,
     Index,
@@ -23,7 +24,7 @@ from dndfnet.data.layouts.places import Place
 from dndfnet.data.layouts.recognition import recognise
 from dndfnet.data.layouts.scan import Scan, file_size, stamp
 from dndfnet.data.progress import progress
-from dndfnet.errors import UserError
+from dndfnet.errors import Outage, UserError
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,10 @@ def cached_index(place: Place, cache_dir: str | None) -> Index:
             stack.enter_context(FileLock(path.with_suffix(".lock")))
         except (OSError, NotImplementedError) as error:
             _warn_uncached(path, error)
-            return _scan(place)[0]
+            return outages.patiently(lambda: _scan(place))[0]
         if (index := _load_if_fresh(path)) is not None:  # another rank built it meanwhile
             return index
-        index, scan = _scan(place)
+        index, scan = outages.patiently(lambda: _scan(place))
         try:
             save_index(path, index, scan.stamps)
         except OSError as error:
@@ -67,7 +68,9 @@ def _scan(place: Place) -> tuple[Index, Scan]:
         with progress(f"Indexing {place}", items=entries) as counted:
             index = build_index(place.folder, layout, counted)
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename or place}: {error.strerror}.") from error
+        is_away = outages.may_pass(error) or not place.folder.exists()
+        kind = Outage if is_away else UserError
+        raise kind(f"Cannot read {error.filename or place}: {error.strerror}.") from error
     return replace(index, notes=tuple(scan.notes)), scan
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dndfnet import outages
 from dndfnet.config.data import DataConfig
 from dndfnet.data.batches import (
     Batcher,
@@ -16,6 +17,7 @@ from dndfnet.data.batches import (
     Request,
     Unreadable,
     default_decoder,
+    in_requests,
     readable_only,
 )
 from dndfnet.data.crops import View
@@ -23,7 +25,15 @@ from dndfnet.data.image_set import ImageSet, Vectors
 from dndfnet.data.views import ViewName, require_view, view_of
 from dndfnet.errors import UserError
 
-__all__ = ["Batch", "Request", "Unreadable", "check_loader", "load", "try_loader"]
+__all__ = [
+    "Batch",
+    "Request",
+    "Unreadable",
+    "any_is_readable",
+    "check_loader",
+    "load",
+    "try_loader",
+]
 
 _CPU = torch.device("cpu")
 
@@ -63,11 +73,13 @@ def load(
     view: ViewName,
     seed: int = 0,
     device: torch.device = _CPU,
+    ahead: int = 0,
 ) -> Iterator[Iterator[Batch]]:
     """One batch for each request, in order and in host memory.
 
-    `requests` is read a few ahead of the batches. Crops and flips depend only on the seed, the
-    request's epoch and the image's index. DALI decodes on `device` if that is a GPU.
+    `requests` is read a few ahead of the batches, or `ahead` if that is more. Crops and flips
+    depend only on the seed, the request's epoch and the image's index. DALI decodes on `device` if
+    that is a GPU.
     """
 
     def as_tensors(rendered: Rendered) -> Batch:
@@ -83,9 +95,19 @@ def load(
     crops = view_of(config, view)
     with (
         _decoder(images, config, crops, device) as decoder,
-        Batcher(images, crops, crops.shape, seed).batches(requests, decoder) as batches,
+        Batcher(images, crops, crops.shape, seed, ahead).batches(requests, decoder) as batches,
     ):
         yield map(as_tensors, batches)
+
+
+def any_is_readable(images: ImageSet, indices: Iterable[int], config: DataConfig) -> bool:
+    """Of samples that a stored result calls unreadable. If so, it was made during an outage."""
+    requests = list(in_requests(np.array([*indices], dtype=np.int64), 32))
+    if not requests:
+        return False
+    plain = config.model_copy(update={"workers": 0, "loader": "torch"})
+    with load(images, requests, plain, view="eval") as batches:
+        return any(len(batch.labels) for batch in batches)
 
 
 def _taken(images: ImageSet, vectors: Vectors, request: Request) -> Rendered:
@@ -93,7 +115,7 @@ def _taken(images: ImageSet, vectors: Vectors, request: Request) -> Rendered:
     rows, known = images.rows[indices], vectors.unreadable
     places = zip(indices.tolist(), vectors.positions[rows].tolist(), strict=True)
     failures = {index: known[position] for index, position in places if position in known}
-    return readable_only(images, indices, vectors.take(rows), failures)
+    return readable_only(images, indices, outages.patiently(lambda: vectors.take(rows)), failures)
 
 
 def _decoder(

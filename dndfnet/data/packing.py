@@ -10,11 +10,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
 
+from dndfnet import outages
 from dndfnet.config.data import DataConfig
 from dndfnet.data import packs
 from dndfnet.data.batches import Batcher, default_decoder, in_requests
@@ -28,7 +30,7 @@ from dndfnet.data.rendering import OTHER_SIZE
 from dndfnet.data.sets import open_everything
 from dndfnet.data.storage import read_bytes, read_header
 from dndfnet.data.views import resizing_of, spelt_out, view_of
-from dndfnet.errors import UserError
+from dndfnet.errors import Outage, UserError
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +89,9 @@ def _common_size(images: ImageSet) -> tuple[int, int]:
     sizes = set()
     for row in images.rows[:: max(1, len(images) // _SIZES_SAMPLED)].tolist():
         try:
-            header = read_header(read_bytes(images.index.location(row)))
+            header = read_header(outages.patiently(partial(read_bytes, images.index.location(row))))
+        except Outage:
+            raise
         except Exception:  # it is named when its turn comes
             continue
         sizes.add((header.height, header.width))
@@ -110,6 +114,7 @@ def _locked(out: Path) -> Iterator[None]:
     if in_use and not packs.is_pack(out):
         raise UserError(f"out={out} is in use and is not a pack. Give a new or empty folder.")
     out.mkdir(parents=True, exist_ok=True)
+    outages.remember(out)
     try:
         lock = FileLock(out / ".lock").acquire(timeout=0)
     except Timeout:
@@ -162,12 +167,16 @@ def _write_part(pack: Pack, task: _Task, workers: int) -> None:
     if record.done == 0:
         _start_part(pack, task)
     path = packs.PackedPart(pack.folder, task.part, record).checked_array()
-    if record.done == len(task.images):
+    # What an earlier start could not read is tried again, as it may only have been out of reach.
+    again = np.array(sorted(record.unreadable), dtype=np.int64)
+    if record.done == len(task.images) and not len(again):
         return
     image_bytes = math.prod(record.shape[1:])
     first_byte = path.stat().st_size - len(task.images) * image_bytes
-    requests = in_requests(task.order[record.done :], min(256, _BYTES_A_REQUEST // image_bytes + 1))
-    done, saved_at = record.done, time.monotonic()
+    wanted = np.concatenate([again, task.order[record.done :]])
+    requests = in_requests(wanted, min(256, _BYTES_A_REQUEST // image_bytes + 1))
+    done, saved_at = record.done - len(again), time.monotonic()
+    unreadable = dict(record.unreadable)
 
     # Plain writes, because a memory map answers a full disk with SIGBUS.
     with (
@@ -180,7 +189,7 @@ def _write_part(pack: Pack, task: _Task, workers: int) -> None:
         def save_progress() -> None:
             file.flush()
             os.fsync(file.fileno())
-            record.done = done
+            record.done, record.unreadable = max(done, record.done), dict(unreadable)
             pack.save()
 
         try:
@@ -188,10 +197,11 @@ def _write_part(pack: Pack, task: _Task, workers: int) -> None:
                 for i, pixels in zip(batch.indices.tolist(), batch.pixels, strict=True):
                     file.seek(first_byte + i * image_bytes)
                     file.write(pixels.data)
+                    unreadable.pop(i, None)
                 for image in batch.unreadable:
                     if image.reason == OTHER_SIZE:
                         raise _sizes_differ(task.images)
-                    record.unreadable[image.index] = image.reason
+                    unreadable[image.index] = image.reason
                 done += len(batch.indices) + len(batch.unreadable)
                 bar.update(done - bar.n)
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:

@@ -4,12 +4,14 @@ import hashlib
 import logging
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
+from dndfnet import outages
 from dndfnet.data.image_set import ImageSet, Pixels, Resizing
 from dndfnet.data.index import UnusableIndex, load_index
 from dndfnet.data.layouts.places import Part
@@ -111,7 +113,8 @@ class PackedPart:
     def checked_array(self) -> Path:
         path = array_path(self.folder, self.part)
         try:
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
+            opening = partial(np.load, path, mmap_mode="r", allow_pickle=False)
+            array = outages.reading(opening, path, among_others=True)
         except (OSError, EOFError, ValueError) as error:
             raise _damaged(path, str(error)) from error
         if (array.shape, array.dtype) != (self.record.shape, np.uint8):
@@ -123,21 +126,21 @@ class PackedPart:
         status = array.stat()
         key = hashlib.sha256(f"{self.record.model_dump_json()} {status.st_mtime_ns}".encode())
         copy = stage_dir / f"dndfnet-{self.part}-{key.hexdigest()[:24]}.npy"
-        partial = copy.with_suffix(PARTIAL_SUFFIX)
+        unfinished = copy.with_suffix(PARTIAL_SUFFIX)
         try:
             stage_dir.mkdir(parents=True, exist_ok=True)
             with FileLock(copy.with_suffix(".lock")):
                 if copy.exists() and copy.stat().st_size == status.st_size:
                     return copy
-                partial.unlink(missing_ok=True)
+                unfinished.unlink(missing_ok=True)
                 if (free := shutil.disk_usage(stage_dir).free) < status.st_size:
                     raise OSError(f"{free / 1e9:.1f} GB free, {status.st_size / 1e9:.1f} GB needed")
                 log.info(f"Copying {array} to {stage_dir}")
                 try:
-                    shutil.copyfile(array, partial)
-                    return partial.replace(copy)
+                    shutil.copyfile(array, unfinished)
+                    return unfinished.replace(copy)
                 finally:
-                    partial.unlink(missing_ok=True)
+                    unfinished.unlink(missing_ok=True)
         except OSError as error:
             # The same pixels, only slower: no reason to lose a place in the queue.
             log.warning(f"Cannot copy to data.stage_dir={stage_dir} ({error}). Reading {array}.")

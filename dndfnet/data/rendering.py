@@ -8,6 +8,7 @@ from PIL import Image
 
 from dndfnet.data.crops import View
 from dndfnet.data.storage import Location, as_rgb, decode, read_bytes
+from dndfnet.errors import Outage
 
 Failures = dict[int, str]  # position in a job → why that image is unreadable
 
@@ -45,7 +46,7 @@ def render_one(
             _copy(image, out)
         else:
             _crop(image, view, luck, out)
-    except MemoryError:
+    except (MemoryError, Outage):
         raise
     except Exception as error:  # damaged files make Pillow raise errors of many kinds
         return getattr(error, "strerror", None) or str(error) or type(error).__name__

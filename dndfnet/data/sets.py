@@ -1,6 +1,7 @@
 """Opening the images that the settings name."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from dndfnet import outages
 from dndfnet.config.data import DataConfig
 from dndfnet.data import subsets
 from dndfnet.data.arrays.digits import digits
@@ -23,7 +25,7 @@ from dndfnet.data.layouts.places import Part, Place, find_places
 from dndfnet.data.layouts.scan import Scan, a_few
 from dndfnet.data.packs import Pack, PackedPart, is_pack
 from dndfnet.data.views import require_view
-from dndfnet.errors import UserError
+from dndfnet.errors import Outage, UserError
 
 __all__ = ["ImageSet", "held_out_split", "image_files", "open_images", "require_width"]
 
@@ -236,7 +238,9 @@ def _both_splits(read: Callable[[str], ImageSet]) -> dict[Part, Source]:
 def _sources_in(root: str, key: str, config: DataConfig) -> dict[Part, Source]:
     try:
         path = Path(root).expanduser().absolute()
-        if not path.exists():
+        if int(os.environ.get("SLURM_RESTART_COUNT") or 0):  # then it was there at the last start
+            outages.patiently(lambda: _require_back(path))
+        if not outages.reading(path.exists, path):
             wanted = (
                 "an .npz file of vectors" if is_npz(root) else "the folder that holds the images"
             )
@@ -245,7 +249,13 @@ def _sources_in(root: str, key: str, config: DataConfig) -> dict[Part, Source]:
             return _both_splits(partial(vectors, path, cache=cache_folder(config.cache_dir)))
         return {**Pack.read(path).parts()} if is_pack(path) else {**find_places(path)}
     except OSError as error:
-        raise UserError(f"Cannot read {key}={root}: {error.strerror}.") from error
+        kind = Outage if outages.may_pass(error) else UserError
+        raise kind(f"Cannot read {key}={root}: {error.strerror}.") from error
+
+
+def _require_back(root: Path) -> None:
+    if not (root.is_file() or (root.is_dir() and any(root.iterdir()))):
+        raise Outage(f"{root} is missing or empty.")
 
 
 def _open(source: Source, config: DataConfig) -> ImageSet:

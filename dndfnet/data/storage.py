@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image, UnidentifiedImageError
 
+from dndfnet import outages
+from dndfnet.errors import Outage
+
 IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
 
@@ -24,9 +27,19 @@ class Location(NamedTuple):
 
 
 def read_bytes(location: Location) -> bytes:
+    """Raises `Outage` at once if the file may come back. Any other error is the image's own."""
     path = Path(location.path)
     if location.offset is None:
-        return path.read_bytes()
+        # A link that was already broken when it was indexed has size 0.
+        return outages.once(path.read_bytes, path, among_others=location.size != 0)
+    try:
+        return outages.once(lambda: _read_from_archive(path, location), path)
+    except (FileNotFoundError, PermissionError) as error:  # it holds too many images to skip
+        raise Outage(f"Cannot reach {path}: {error.strerror}.") from error
+
+
+def _read_from_archive(path: Path, location: Location) -> bytes:
+    assert location.offset is not None
     if path.suffix.lower() == ".parquet":
         return _read_parquet_row(path, location.offset)
     with path.open("rb") as file:

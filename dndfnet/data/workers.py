@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 
 from dndfnet.data.rendering import Failures, Job, Renderer, render
-from dndfnet.errors import UserError
+from dndfnet.errors import LoadingFailed, Outage
 
 # Slurm and the terminal send these to every process, and the trainer needs its workers to finish
 # the step. A blocked signal stays blocked across exec, which leaves no unguarded moment.
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_SECONDS_TO_DIE = 2
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from dndfnet.data.workers import serve; serve(int(sys.argv[1]))"
@@ -38,11 +39,12 @@ def worker_processes(count: int) -> Iterator[Renderer]:
         process, channel = idle.get()
         try:
             _send(channel, (job, out.shape))
-            failures = _receive(channel)
+            if isinstance(failures := _receive(channel), Outage):
+                raise failures
             _receive_into(channel, out.data.cast("B"))
             return failures
         except (EOFError, ConnectionError):
-            raise UserError(
+            raise LoadingFailed(
                 f"A data loader worker ended with status {process.wait()}. If it was killed for "
                 "lack of memory (status -9), lower data.workers or ask for more memory."
             ) from None
@@ -74,7 +76,10 @@ def _worker() -> Iterator[tuple[subprocess.Popen, socket.socket]]:
             yield process, ours
         finally:
             process.kill()
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):  # a dead file system may hold on to it
+                process.wait(_SECONDS_TO_DIE)
+            with suppress(OSError):
+                ours.shutdown(socket.SHUT_RDWR)  # frees a thread that still waits for it
 
 
 def serve(descriptor: int) -> None:
@@ -83,8 +88,11 @@ def serve(descriptor: int) -> None:
         while True:
             job, shape = _receive(channel)
             pixels = np.zeros(shape, np.uint8)
-            _send(channel, render(job, pixels))
-            channel.sendall(pixels.data)
+            try:
+                _send(channel, render(job, pixels))
+                channel.sendall(pixels.data)
+            except Outage as outage:
+                _send(channel, outage)
 
 
 def _send(channel: socket.socket, message: Any) -> None:

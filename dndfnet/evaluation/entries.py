@@ -14,12 +14,13 @@ import numpy as np
 
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
+from dndfnet.data.loading import any_is_readable
 from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_width
-from dndfnet.errors import UserError
+from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.ensemble import Ensemble
 from dndfnet.evaluation.examples import examples
-from dndfnet.evaluation.feature_store import can_store, with_stored_features
+from dndfnet.evaluation.feature_store import NoRoomForFeatures, can_store, with_stored_features
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.evaluation.results import Pass, Result
 from dndfnet.evaluation.scoring import score, warn_about_unreadable
@@ -123,13 +124,17 @@ def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
         if split == "holdout":
             _require_own_training_set(candidate)
     except UserError as error:
-        if stored is None:
+        if stored is None or isinstance(error, Outage):
             raise
         return _Task(candidate, split, path, error, stored, stored.about.fingerprint)
     require_width(images, config.backbone.inputs)
     if images.vectors and settings.crops > 1:
         raise UserError("Vectors have no crops. Leave crops=10 out.")
     if stored and stored.about.fingerprint != images.fingerprint:
+        stored = None
+    failed = [image.index for image in stored.tally.unreadable] if stored else []
+    if ranks.on_first(lambda: any_is_readable(images, failed, config.data)):
+        log.info(f"The stored results of {candidate.name} lack images that can now be read.")
         stored = None
     return _Task(candidate, split, path, images, stored, images.fingerprint)
 
@@ -159,7 +164,12 @@ def _entry(tasks: list[_Task], settings: EvalConfig, ranks: Ranks) -> Entry:
             raise UserError(f"The runs of an ensemble must agree in {key}. Leave the others out.")
     path = tasks[0].path.with_name(f"ensemble_{_key([task.path.name for task in tasks])}.npz")
     stored = ranks.on_first(lambda: Result.read(path))
-    if stored and stored.about.fingerprint == tasks[0].fingerprint and all(t.stored for t in tasks):
+    if stored and all(
+        task.stored
+        and stored.about.fingerprint == task.fingerprint
+        and task.stored.tally.unreadable == stored.tally.unreadable
+        for task in tasks
+    ):
         return Entry(members, list(filter(None, map(_reused, tasks))), stored)
 
     ensemble, results = Ensemble(), []
@@ -224,7 +234,7 @@ def _features_or_images(
     """The runs of a sweep share a frozen backbone, which need not be run for each of them."""
     plain = settings.crops == 1 and not settings.rescore
     if plain and isinstance(network, Network) and can_store(config, network):
-        with suppress(UserError):  # the run's cache may be someone else's
+        with suppress(NoRoomForFeatures):  # the run's cache may be someone else's
             return with_stored_features(images, network, config, ranks, Event()) or images
     return images
 

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from dndfnet.config.run import Config
+from dndfnet import outages
+from dndfnet.config.run import ADJUSTABLE, Config, differences
 from dndfnet.data.class_names import class_names
 from dndfnet.data.rendering import render_picture
 from dndfnet.data.views import view_of
@@ -74,8 +75,30 @@ def export(saved: SavedRun, path: Path) -> None:
         "config": saved.config.model_dump(mode="json"),
     }
     tensors = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
-    with replacing_path(path) as partial:
-        save_file(tensors, partial, {_METADATA_KEY: json.dumps(header)})
+
+    def write() -> None:
+        with replacing_path(path) as partial:
+            partial.touch()
+            by_umask = partial.stat().st_mode  # safetensors makes a file that only its owner reads
+            save_file(tensors, partial, {_METADATA_KEY: json.dumps(header)})
+            partial.chmod(by_umask)
+
+    try:
+        outages.writing(write, path)
+    except (SafetensorError, OSError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot write {path}: {cause}. Make room, or give another out.") from error
+
+
+def is_export_of(saved: SavedRun, path: Path) -> bool:
+    """At any step of that run."""
+    try:
+        with safe_open(path, "pt") as file:
+            config = Config.model_validate(json.loads(file.metadata()[_METADATA_KEY])["config"])
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError):
+        return False
+    changed = differences(config, saved.config).keys() - ADJUSTABLE
+    return config.run_dir == saved.config.run_dir and not changed
 
 
 def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Model:

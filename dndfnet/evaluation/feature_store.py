@@ -1,7 +1,7 @@
 """A frozen backbone's features, computed once and shared by every run that would get the same.
 
 The ranks write parts side by side, each whole or not at all, so work that a kill cuts short is
-completed by the next start. The parts are then joined into one file, which is memory-mapped.
+completed by the next start. The parts are then joined into one file.
 """
 
 import hashlib
@@ -11,21 +11,24 @@ import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import IO
 
 import numpy as np
 import torch
 from filelock import FileLock
 
+from dndfnet import outages
 from dndfnet.config.run import Config
 from dndfnet.data.batches import in_requests
 from dndfnet.data.image_set import ImageSet, Vectors
 from dndfnet.data.index_cache import cache_folder
-from dndfnet.data.loading import Request, load
+from dndfnet.data.loading import Request, any_is_readable, load
 from dndfnet.data.views import view_of
 from dndfnet.errors import UserError
-from dndfnet.files import replacing, write_json
+from dndfnet.files import write_file, write_json
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.progress import progress
@@ -36,6 +39,10 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _IMAGES_A_PART = 512
 _IMAGES_COMPARED = 8
+
+
+class NoRoomForFeatures(UserError):
+    pass
 
 
 def can_store(config: Config, network: Network) -> bool:
@@ -50,18 +57,17 @@ def with_stored_features(
     images: ImageSet, network: Network, config: Config, ranks: Ranks, stop: Event
 ) -> ImageSet | None:
     """The same samples as vectors. None if asked to stop before they were all stored."""
-    store = _Store(images, network, config, ranks.device)
+    store = ranks.on_each(lambda: _Store(images, network, config, ranks.device))
+    ranks.on_first(store.drop_if_spoilt)
     if ranks.any(not store.is_whole())[0]:
         ranks.on_first(store.prepare)
-        store.write_parts(store.parts[ranks.rank :: ranks.size], stop)
+        ranks.on_each(lambda: store.write_parts(store.parts[ranks.rank :: ranks.size], stop))
         if ranks.any(stop.is_set())[0]:
             return None
-        store.join()
+        ranks.on_each(store.join)
     positions = np.zeros(len(images.index), np.int32)
     positions[images.rows] = np.arange(len(images))
-    failed = json.loads(store.unreadable_file.read_bytes())
-    unreadable = {int(position): reason for position, reason in failed.items()}
-    return replace(images, vectors=Vectors(store.file, positions, unreadable))
+    return replace(images, vectors=Vectors(store.file, positions, store.unreadable()))
 
 
 class _Store:
@@ -78,22 +84,31 @@ class _Store:
 
     def is_whole(self) -> bool:
         try:
-            json.loads(self.unreadable_file.read_bytes())
+            self.unreadable()
             return np.load(self.file, mmap_mode="r").shape == self.shape
         except (OSError, EOFError, ValueError):
             return False
+
+    def unreadable(self) -> dict[int, str]:
+        failed = json.loads(outages.reading(self.unreadable_file.read_bytes, self.unreadable_file))
+        return {int(position): reason for position, reason in failed.items()}
+
+    def drop_if_spoilt(self) -> None:
+        if self.is_whole() and any_is_readable(self.images, self.unreadable(), self.config.data):
+            self.file.unlink(missing_ok=True)
 
     def prepare(self) -> None:
         folder, size = self.file.parent, 4 * self.shape[0] * self.shape[1]
         log.info(f"Storing the features of {len(self.images):,} images in {self.file}")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            outages.make_folder(folder)
+            outages.remember(folder)
             # The parts and the joined file are there together for a moment.
             has_room = os.access(folder, os.W_OK) and 2 * size < shutil.disk_usage(folder).free
         except OSError:
             has_room = False
         if not has_room:
-            raise UserError(
+            raise NoRoomForFeatures(
                 f"Cannot write {2 * size / 2**30:.2f} GiB of features to {folder}. Give another "
                 "data.cache_dir, or backbone.store_features=false to run the backbone each time."
             )
@@ -125,25 +140,27 @@ class _Store:
                         with autocast(self.device, self.config.precision):
                             pooled = self.network.eval().pooled(send(batch.images, self.device))
                         rows[batch.indices.numpy() - first] = pooled.float().cpu().numpy()
-                with replacing(self._part(first)) as file:
-                    np.savez(file, rows=rows, unreadable=json.dumps(unreadable))
+                content = partial(np.savez, rows=rows, unreadable=json.dumps(unreadable))
+                write_file(self._part(first), content)
                 storing.reach(done + 1, "storing features")
 
     def join(self) -> None:
         with FileLock(self.file.with_suffix(".lock")):
             if not self.is_whole():
                 self.write_parts(self.parts)  # those of other nodes, if the cache is not shared
-                unreadable: dict[str, str] = {}
-                with replacing(self.file) as file:
-                    header = {"descr": "<f4", "fortran_order": False, "shape": self.shape}
-                    np.lib.format.write_array_header_1_0(file, header)
-                    for first in self.parts:
-                        with np.load(self._part(first), allow_pickle=False) as part:
-                            file.write(part["rows"].data)
-                            unreadable |= json.loads(str(part["unreadable"]))
-                    write_json(self.unreadable_file, unreadable)
+                write_file(self.file, self._write_joined)
             for first in self.parts:
                 self._part(first).unlink(missing_ok=True)
+
+    def _write_joined(self, file: IO[bytes]) -> None:
+        header = {"descr": "<f4", "fortran_order": False, "shape": self.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        unreadable: dict[str, str] = {}
+        for first in self.parts:
+            with np.load(self._part(first), allow_pickle=False) as part:
+                file.write(part["rows"].data)
+                unreadable |= json.loads(str(part["unreadable"]))
+        write_json(self.unreadable_file, unreadable)
 
     def _part(self, first: int) -> Path:
         return self.file.with_suffix(f".part-{first}.npz")

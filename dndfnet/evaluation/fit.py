@@ -9,7 +9,7 @@ from dndfnet.errors import UserError
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.entries import Entry
 from dndfnet.evaluation.scoring import score
-from dndfnet.runtime.metrics_log import read_metrics
+from dndfnet.runtime.metrics_log import read_steps
 from dndfnet.runtime.ranks import Ranks
 
 _SAMPLES = 1000
@@ -41,7 +41,7 @@ def _errors(candidate: Candidate, ranks: Ranks) -> dict[int, float] | None:
 
 
 def _logged(candidate: Candidate, step: int) -> dict[int, float] | None:
-    for row in read_metrics(candidate.directory.metrics_file):
-        if row["step"] == step and "train_top1_error" in row:
+    for row in read_steps(candidate.directory.metrics_file, [step]):
+        if "train_top1_error" in row:
             return {k: row[f"train_top{k}_error"] for k in (1, 5)}
     return None

@@ -1,5 +1,6 @@
 """Each image's result of one pass, kept so that comparing or redrawing needs no second one."""
 
+import io
 import json
 import logging
 import zipfile
@@ -10,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from dndfnet import outages
 from dndfnet.data.loading import Unreadable
 from dndfnet.errors import UserError
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.tally import MEAN, Tally
-from dndfnet.files import replacing
+from dndfnet.files import write_file
 
 log = logging.getLogger(__name__)
 
@@ -58,24 +60,24 @@ class Result:
             for name, outcomes in (tally.predictors | sized).items()
             for column, values in asdict(outcomes).items()
         }
-        with replacing(path) as file:
-            np.savez_compressed(
-                file,
-                header=np.frombuffer(json.dumps(header).encode(), np.uint8),
-                names=self.names,
-                labels=self.labels,
-                top_classes=tally.top_classes,
-                top_probabilities=tally.top_probabilities,
-                **arrays,
-            )
+        arrays |= {
+            "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+            "names": self.names,
+            "labels": self.labels,
+            "top_classes": tally.top_classes,
+            "top_probabilities": tally.top_probabilities,
+        }
+        write_file(path, lambda file: np.savez_compressed(file, **arrays))
 
     @classmethod
     def read(cls, path: Path) -> "Result | None":
         """None if it is missing or damaged, since it can be made again."""
-        if not path.exists():
+        try:
+            content = io.BytesIO(outages.reading(path.read_bytes, path))
+        except (FileNotFoundError, NotADirectoryError):
             return None
         try:
-            with np.load(path, allow_pickle=False) as archive:
+            with np.load(content, allow_pickle=False) as archive:
                 return cls._from_archive(archive, path)
         except (zipfile.BadZipFile, EOFError, KeyError, ValueError, zlib.error) as error:
             log.warning(f"{path} is damaged ({error}), so the images are scored again.")

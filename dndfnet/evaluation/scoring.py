@@ -24,8 +24,9 @@ def score(
 ) -> tuple[Tally, TreeUse]:
     """The blocks of probabilities pass through `tap`, where an ensemble can keep them."""
     use = TreeUse(network.trees, ranks.device)
+    blocks = predict(network.eval(), config, images, ranks, crops=crops, watcher=use)
     result = tally(
-        tap(predict(network.eval(), config, images, ranks, crops=crops, watcher=use)),
+        tap(ranks.all_or_none(blocks)),
         images.labels,
         classes=len(images.classes),
         heads=len(network.heads),

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from dndfnet.evaluation.candidates import Candidate
-from dndfnet.runtime.metrics_log import read_metrics
+from dndfnet.runtime.metrics_log import read_steps
 
 TRAINING_LOSS = "training_loss"
-_LOSS_POINTS = 100
+_LOSS_POINTS, _STEPS_A_POINT = 100, 50
 _MOST_MARKERS = 30
 
 History = dict[str, dict[float, Any]]  # a key of the log → its value at each epoch
@@ -24,13 +24,16 @@ def history(candidate: Candidate) -> History:
     found: History = defaultdict(dict)
     if not (training := candidate.training):
         return found
-    stretch, losses = -(-training.step // _LOSS_POINTS), []
-    for row in read_metrics(candidate.directory.metrics_file):
-        if row["step"] > training.step:
-            break
+    last, stretch = training.step, -(-training.step // _LOSS_POINTS)
+    ends = {*range(stretch, last, stretch), last}
+    sampled = {end - back for end in ends for back in range(min(stretch, _STEPS_A_POINT))}
+    scored = range(training.steps_per_epoch, last, training.steps_per_epoch)
+    losses: list[float] = []
+    for row in read_steps(candidate.directory.metrics_file, [*sampled, *scored]):
         of_heads = [value for key, value in row.items() if key.startswith("loss/")]
-        losses.append(sum(of_heads) / len(of_heads))
-        if row["step"] % stretch == 0 or row["step"] == training.step:
+        if of_heads and row["step"] in sampled:
+            losses.append(sum(of_heads) / len(of_heads))
+        if losses and row["step"] in ends:
             found[TRAINING_LOSS][row["epoch"]] = sum(losses) / len(losses)
             losses.clear()
         if "held_out_loss" in row:

@@ -10,7 +10,7 @@ import yaml
 
 from dndfnet.data.class_names import class_names
 from dndfnet.evaluation.entries import Entry
-from dndfnet.files import replacing, write_json, write_text
+from dndfnet.files import write_bytes, write_json, write_text
 from dndfnet.reports.figures import report_figures
 from dndfnet.reports.sides import sides_of
 from dndfnet.reports.style import Picture
@@ -85,8 +85,7 @@ def write_outputs(
     write_json(folder / "tables.json", {"format_version": FORMAT_VERSION, "tables": records})
     for picture in pictures:
         for suffix, content in (("png", picture.png), ("pdf", picture.pdf)):
-            with replacing(folder / "figures" / f"{picture.name}.{suffix}") as file:
-                file.write(content)
+            write_bytes(folder / "figures" / f"{picture.name}.{suffix}", content)
 
     opening = [f"# {markdown_text(title)}\n", f"{markdown_text(report['verdict'])}\n"]
     write_text(folder / "report.md", "\n".join(opening + [t.markdown() for t in tables.values()]))

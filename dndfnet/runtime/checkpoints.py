@@ -4,27 +4,33 @@ Nothing in it is pickled, every member has a checksum, and tensors pass through 
 time, so saving or loading 8 GB needs no second copy of the model.
 """
 
+import errno
 import hashlib
 import json
 import logging
 import re
+import weakref
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dndfnet import outages
 from dndfnet.errors import FailedToLearn, UserError
-from dndfnet.files import replacing
+from dndfnet.files import write_file
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _HEADER = "header.json"
+_WRONG_CONTENTS = (zipfile.BadZipFile, EOFError, KeyError, ValueError, RuntimeError)
 
 
 class DamagedCheckpoint(UserError):
@@ -40,20 +46,30 @@ class Checkpoint:
     path: Path
     header: dict[str, Any]
     digest: str  # of the tensors, from their checksums
+    _file: IO[bytes] | None = field(default=None, compare=False)
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         """Read the header, after checking the whole file against its checksums."""
+
+        def verify() -> tuple[dict[str, Any], Any, list[tuple[str, int]]]:
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    header = json.loads(archive.read(_HEADER))
+                    if broken := archive.testzip():
+                        raise zipfile.BadZipFile(f"wrong checksum for {broken}")
+                    members = [each for each in archive.infolist() if each.filename != _HEADER]
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                raise zipfile.BadZipFile("it points outside itself") from error
+            return header, header["format_version"], [(m.filename, m.CRC) for m in members]
+
         try:
-            with zipfile.ZipFile(path) as archive:
-                header = json.loads(archive.read(_HEADER))
-                version = header["format_version"]
-                if broken := archive.testzip():
-                    raise zipfile.BadZipFile(f"wrong checksum for {broken}")
-                sums = [(m.filename, m.CRC) for m in archive.infolist() if m.filename != _HEADER]
-        except (PermissionError, FileNotFoundError) as error:
+            header, version, sums = outages.parsing(verify, path, _WRONG_CONTENTS)
+        except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-        except (zipfile.BadZipFile, OSError, EOFError, KeyError, ValueError, RuntimeError) as error:
+        except _WRONG_CONTENTS as error:
             raise _damaged(path, error) from error
         if version != FORMAT_VERSION:
             raise UserError(
@@ -66,9 +82,27 @@ class Checkpoint:
     def step(self) -> int:
         return self.header["step"]
 
-    @torch.no_grad()
+    def held_open(self) -> "Checkpoint":
+        """It can then be loaded even after a run that is still training has removed it."""
+        file = outages.reading(lambda: self.path.open("rb"), self.path)
+        held = replace(self, _file=file)
+        weakref.finalize(held, file.close)
+        return held
+
     def load_into(self, tensors: Mapping[str, Tensor]) -> None:
-        with np.load(self.path, allow_pickle=False) as archive:
+        if self._file:
+            with suppress(OSError, zipfile.BadZipFile):  # the handle may have gone stale
+                self._file.seek(0)
+                return self._load(self._file, tensors)
+        load = partial(self._load, self.path, tensors)
+        try:
+            return outages.parsing(load, self.path, (zipfile.BadZipFile,))
+        except FileNotFoundError as error:
+            raise UserError(f"{self.path} has just been removed. Try again.") from error
+
+    @torch.no_grad()
+    def _load(self, source: Path | IO[bytes], tensors: Mapping[str, Tensor]) -> None:
+        with np.load(source, allow_pickle=False) as archive:
             for name, tensor in tensors.items():
                 try:
                     stored = archive.get(name)
@@ -84,8 +118,11 @@ class Checkpoint:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    paths = (path for path in folder.glob("*") if re.fullmatch(r"step-\d+\.npz", path.name))
-    return sorted(paths, key=_step_of)
+    try:
+        files = outages.reading(lambda: [*folder.iterdir()], folder / "*")  # glob hides errors
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted((f for f in files if re.fullmatch(r"step-\d+\.npz", f.name)), key=_step_of)
 
 
 def _step_of(path: Path) -> int:
@@ -122,29 +159,37 @@ def save_checkpoint(
     keep: int,
     spare_every: int | None = None,
 ) -> Path:
-    """Older checkpoints are removed only after the new one is whole.
+    """Older checkpoints are removed only after the new one has been read back and found sound.
 
     Those whose step is a multiple of `spare_every` are never removed.
     """
     path = checkpoint_path(folder, header["step"])
-    try:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+
+    def write(file: IO[bytes]) -> None:
+        with zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_HEADER, json.dumps({"format_version": FORMAT_VERSION, **header}))
             for name, tensor in tensors.items():
                 array = tensor.detach().cpu().contiguous().numpy()
                 if array.size and not np.isfinite([array.min(), array.max()]).all():
                     raise FailedToLearn(
                         f"Step {header['step']} was not saved, because {name} is no longer "
-                        "finite. Earlier checkpoints are intact. Try a lower train.lr."
+                        "finite. Earlier checkpoints are intact. In a new run_dir, try a lower "
+                        "train.lr; init_from=RUN starts it from the last of them."
                     )
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
+
+    try:
+        write_file(path, write)
     except OSError as error:
         raise UserError(
             f"Could not save {path}: {error.strerror}. Earlier checkpoints are intact. "
             "Make room and run the same command again."
         ) from error
-    for old in list_checkpoints(folder)[:-keep]:
-        if not spare_every or _step_of(old) % spare_every:
+    older = list_checkpoints(folder)[:-keep]
+    if surplus := [old for old in older if not spare_every or _step_of(old) % spare_every]:
+        Checkpoint.open(path)
+    for old in surplus:
+        with suppress(OSError):  # the next save tries again
             old.unlink()
     return path

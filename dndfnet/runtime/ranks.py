@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dndfnet.errors import SharedError, UserError
+from dndfnet import outages
+from dndfnet.errors import LoadingFailed, Outage, SharedError, UserError
 from dndfnet.runtime.device import choose_device
 
 T = TypeVar("T")
@@ -64,6 +65,21 @@ class Ranks:
         self.sum_([votes])
         return votes.bool().tolist()
 
+    def all_or_none(self, batches: Iterable[T]) -> Iterator[T]:
+        """If one rank cannot load its batches, all raise its error at the end of theirs."""
+        failure = None
+        try:
+            yield from batches
+        except LoadingFailed as error:
+            failure = error
+        if self.any(failure is not None)[0]:
+            raise next(filter(None, self.gather(failure)))
+
+    def total(self, count: int) -> int:
+        counts = torch.tensor([count], device=self.device if self.group else "cpu")
+        self.sum_([counts])
+        return int(counts)
+
     def gather(self, value: T) -> list[T]:
         if self.group is None:
             return [value]
@@ -75,15 +91,10 @@ class Ranks:
         """Act on the first rank, and give every rank the result, or the same `UserError`."""
         if self.group is None:
             return action()
-        outcome: list[Any] = [None]
-        if self.is_first:
-            try:
-                outcome = [action()]
-            except UserError as error:
-                outcome = [error]
+        outcome: list[Any] = [*_attempt(action)] if self.is_first else [None, None]
         dist.broadcast_object_list(outcome, 0, group=self.group)
-        if isinstance(outcome[0], UserError):
-            raise outcome[0]
+        if outcome[1]:
+            raise outcome[1]
         return outcome[0]
 
     def on_each(self, action: Callable[[], T]) -> T:
@@ -91,7 +102,11 @@ class Ranks:
         if self.group is None:
             return action()
         result, failure = _attempt(action)
-        _raise_any(self.gather((_node_name(), failure)))
+        failures = self.gather(failure)
+        if outage := next((each for each in failures if isinstance(each, Outage)), None):
+            raise outage
+        if any(failures):
+            _raise_any(self.gather((_node_name(), str(failure or ""))))
         return result
 
 
@@ -99,11 +114,13 @@ def _node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def _attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
+def _attempt(action: Callable[[], Any]) -> tuple[Any, UserError | None]:
     try:
         return action(), None
-    except (UserError, OSError) as error:
-        return None, str(error)
+    except UserError as error:
+        return None, error
+    except OSError as error:
+        return None, (Outage if outages.may_pass(error) else UserError)(f"{error}.")
 
 
 def _raise_any(reports: Sequence[tuple[str, str | None]]) -> None:
@@ -162,7 +179,10 @@ def _meet(launch: Launch, device_name: str, timeout: timedelta) -> tuple[dist.St
     store = dist.PrefixStore(f"dndfnet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
     store.set_timeout(timeout)
     device, failure = _attempt(lambda: choose_device(device_name, launch.local_rank))
-    store.set(f"device/{launch.rank}", json.dumps([_node_name(), failure, device and device.type]))
+    store.set(
+        f"device/{launch.rank}",
+        json.dumps([_node_name(), str(failure or ""), device and device.type]),
+    )
     reports = [json.loads(store.get(f"device/{rank}")) for rank in range(launch.size)]
     store.set(f"heard/{launch.rank}", "")
     if launch.rank == 0:  # the store ends with this process

@@ -12,8 +12,9 @@ from typing import Any
 
 import yaml
 
+from dndfnet import outages
 from dndfnet.config.run import Config
-from dndfnet.errors import RunIsBusy, UserError
+from dndfnet.errors import Outage, RunIsBusy, UserError
 from dndfnet.files import write_json, write_text
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ class RunDir:
 
     def read_config(self) -> Config:
         try:
-            stored = dict(yaml.safe_load(self.config_file.read_bytes()))
+            content = outages.reading(self.config_file.read_bytes, self.config_file)
+            stored = dict(yaml.safe_load(content))
             if stored.pop("format_version") > FORMAT_VERSION:
                 raise UserError(f"{self.path} was written by a newer dndfnet. Upgrade dndfnet.")
             return Config.model_validate(stored)
@@ -43,11 +45,13 @@ class RunDir:
             ) from error
 
     def read_provenance(self) -> dict[str, Any]:
-        if not self.provenance_file.exists():
-            return {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "starts": []}
         try:
-            stored = json.loads(self.provenance_file.read_bytes())
+            stored = json.loads(
+                outages.reading(self.provenance_file.read_bytes, self.provenance_file)
+            )
             return stored | {"id": str(stored["id"]), "starts": list(stored["starts"])}
+        except FileNotFoundError:
+            return {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "starts": []}
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{self.provenance_file} is damaged. Restore or remove it.") from error
 
@@ -65,9 +69,10 @@ class RunDir:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("ab")
         except OSError as error:
-            raise UserError(
+            raise (Outage if outages.may_pass(error) else UserError)(
                 f"Cannot write to run_dir={self.path}: {error.strerror}. Choose another."
             ) from error
+        outages.remember(self.path)
         with lock:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

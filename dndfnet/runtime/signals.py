@@ -7,11 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from dndfnet import outages
+
 
 def listen_for_stop(
     numbers: Iterable[int] = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT),
 ) -> threading.Event:
     requested = threading.Event()
+    outages.heed(requested)
 
     def note(number: int, _: FrameType | None) -> None:
         requested.set()

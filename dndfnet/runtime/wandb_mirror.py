@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ import psutil
 from filelock import FileLock
 
 from dndfnet.config.run import Config
-from dndfnet.runtime.metrics_log import whole_rows
+from dndfnet.runtime.metrics_log import rows_of, seek_past, whole_rows
 from dndfnet.runtime.run_dir import RunDir
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,14 @@ _SECONDS_TO_FINISH = 60
 
 
 @contextmanager
-def mirrored_to_wandb(run: RunDir, mode: str) -> Iterator[None]:
+def mirrored_to_wandb(run: RunDir, mode: str, steps_per_epoch: int = 1) -> Iterator[None]:
     if mode == "disabled":
         yield
         return
     log_file = run.path / "wandb.log"
     with log_file.open("ab") as output:
         mirror = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(run.path), mode],
+            [sys.executable, "-P", "-m", __name__, str(run.path), mode, str(steps_per_epoch)],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -81,7 +81,7 @@ def _start(run: RunDir, config: Config, mode: Any) -> Any:
     )
 
 
-def _mirror(run: RunDir, mode: str) -> None:
+def _mirror(run: RunDir, mode: str, steps_per_epoch: int) -> None:
     """Follow metrics.jsonl until standard input says to finish, or closes with the trainer."""
     import wandb
 
@@ -97,15 +97,26 @@ def _mirror(run: RunDir, mode: str) -> None:
     # Offline runs cannot resume, so each start writes the whole history anew.
     next_step, service = remote.step, set(psutil.Process().children()) - ended
     with run.metrics_file.open("rb") as metrics:
+
+        def send(rows: Iterable[dict[str, Any]]) -> None:
+            for row in rows:
+                wanted = row["step"] % config.wandb.every_steps == 0 or "held_out_loss" in row
+                if wanted and row["step"] >= next_step:
+                    remote.log(_as_numbers(row), step=row["step"], commit=True)
+
+        # Of the history, only the rows that may be wanted are read.
+        last, periods = seek_past(metrics, sys.maxsize), (config.wandb.every_steps, steps_per_epoch)
+        earlier = {step for n in periods for step in range(next_step // n * n or n, last, n)}
+        metrics.seek(0)
+        send(rows_of(metrics, sorted(earlier)))
+        metrics.seek(0)
+        seek_past(metrics, last - 1)
         finishing = False
         while not finishing:
             finishing = bool(select.select([sys.stdin], [], [], 1)[0])
             if not all(each.is_running() and each.status() != "zombie" for each in service):
                 raise _ServiceEnded
-            for row in whole_rows(metrics):
-                wanted = row["step"] % config.wandb.every_steps == 0 or "held_out_loss" in row
-                if wanted and row["step"] >= next_step:
-                    remote.log(_as_numbers(row), step=row["step"], commit=True)
+            send(whole_rows(metrics))
     if (run.eval / "report.json").exists():
         _send_report(run, remote)
     folder = Path(remote.dir).parent
@@ -145,9 +156,9 @@ if __name__ == "__main__":
     # One at a time: eval.py may be run while training goes on.
     with FileLock(directory.path / ".wandb.lock", timeout=_SECONDS_TO_CONNECT):
         try:
-            _mirror(directory, sys.argv[2])
+            _mirror(directory, sys.argv[2], int(sys.argv[3]))
         except Exception:
-            if sys.argv[3:]:
+            if sys.argv[4:]:
                 raise
             traceback.print_exc()
             # Once more, and afresh: wandb cannot replace its process within this one.

@@ -2,9 +2,11 @@
 
 import logging
 from contextlib import ExitStack, closing
+from functools import partial
 from threading import Event
 from typing import Any
 
+from dndfnet import outages
 from dndfnet.config.run import Config
 from dndfnet.data.sets import ImageSet
 from dndfnet.evaluation.feature_store import can_store, with_stored_features
@@ -39,7 +41,8 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             return checkpoint_to_continue(run, config, images)
 
         checkpoint = ranks.on_first(claim)
-        if checkpoint and checkpoint.step >= SampleOrder(len(images), config.train).last_step:
+        last_step = SampleOrder(len(images), config.train).last_step
+        if checkpoint and checkpoint.step >= last_step and not checkpoint.header.get("unlogged"):
             log.info(f"{run.path} is already finished, at step {checkpoint.step}.")
             return True
         # The run stores the settings as they were given, since its next device may be another.
@@ -58,12 +61,18 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             log.warning(doubt)
 
         metrics = None
-        if ranks.is_first:
+
+        def open_log() -> None:
+            nonlocal metrics
             clear_the_way(run, checkpoint)
             start = {"step": state.step, "settings": config.substance()} | circumstances(ranks)
             run.record_start(given, start | {"planned": _planned(config)})
-            metrics = stack.enter_context(closing(MetricsLog(run.metrics_file, state.step)))
-            stack.enter_context(mirrored_to_wandb(run, config.wandb.mode))
+            logged = state.step - bool(state.unlogged)
+            opening = partial(MetricsLog, run.metrics_file, logged)
+            metrics = stack.enter_context(closing(outages.writing(opening, run.metrics_file)))
+            stack.enter_context(mirrored_to_wandb(run, config.wandb.mode, order.steps_per_epoch))
+
+        ranks.on_first(open_log)
         if not (stored := stored_if_possible([images, held_out], network, config, ranks, stop)):
             log.info("Stopped while storing features. The same command completes them.")
             return False

@@ -60,7 +60,7 @@ def summary(row: dict[str, Any]) -> str:
         of_heads = " ".join(f"{error:4.1f}" for error in values(key))
         return f"top-{k} error {row[f'{key}/mean']:5.2f}% [{of_heads}]"
 
-    line = f"epoch {row['epoch']:<4.4g} loss {row['loss']:.3f}"
+    line = f"epoch {row['epoch']:<4.4g} loss {row.get('loss', np.nan):.3f}"
     line += f"  held-out {errors(1)}  {errors(5)}"
     entropies = values("leaf_entropy")
     return f"{line}  leaves {np.mean(entropies):.2f} bits" if entropies else line

@@ -3,6 +3,7 @@
 import json
 import logging
 
+from dndfnet import outages
 from dndfnet.config.run import ADJUSTABLE, Config, differences
 from dndfnet.data.sets import ImageSet
 from dndfnet.errors import UserError
@@ -35,6 +36,7 @@ def checkpoint_to_continue(run: RunDir, config: Config, images: ImageSet) -> Che
                 f"{run.path} has a report but no checkpoint to continue. Choose another run_dir."
             )
         return None
+    checkpoint = _before_any_outage(run, checkpoint, config)
     saved = SavedRun(run, checkpoint)
     adjusted = _require_same_run(run, saved.config, config)
     header = checkpoint.header
@@ -49,6 +51,17 @@ def checkpoint_to_continue(run: RunDir, config: Config, images: ImageSet) -> Che
     return checkpoint
 
 
+def _before_any_outage(run: RunDir, checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """Earlier releases took a step without its images, saved it, and only then stopped."""
+    header = checkpoint.header
+    if "unlogged" in header or header["unreadable"] <= config.data.max_unreadable:
+        return checkpoint
+    if not (earlier := [p for p in list_checkpoints(run.checkpoints) if p < checkpoint.path]):
+        return checkpoint
+    log.warning(f"{checkpoint.path.name} is of a step that lacked its images, and is passed over.")
+    return _before_any_outage(run, Checkpoint.open(earlier[-1]), config)
+
+
 def clear_the_way(run: RunDir, checkpoint: Checkpoint | None) -> None:
     """Remove half-written files, and set damaged checkpoints aside so that pruning ignores them."""
     for partial in run.checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
@@ -60,6 +73,8 @@ def clear_the_way(run: RunDir, checkpoint: Checkpoint | None) -> None:
         if checkpoint is None or path == checkpoint.path:
             break
         path.rename(path.with_suffix(".damaged"))
+    outages.make_folder(run.checkpoints)
+    outages.remember(run.checkpoints)
 
 
 def _require_same_run(run: RunDir, stored: Config, config: Config) -> str:

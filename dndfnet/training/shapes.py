@@ -212,7 +212,8 @@ class Shapes:
 
     def decoded_images(self) -> list[Need]:
         one = _FLOAT * (self.config.backbone.inputs or 0) or 3 * self.config.data.image_size**2
-        size = (self.share if self.has_two_passes else self.micro_batch) * one
+        # This step's, and with workers the next one's too.
+        size = self.share * one * (2 if self.config.data.workers else 1)
         return [Need(f"decoded {self.config.unit}", size, "train.batch_size, or add ranks")]
 
     def traffic(self) -> int:

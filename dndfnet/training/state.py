@@ -29,6 +29,8 @@ class State:
     seconds: float = 0.0  # spent in steps
     unreadable: int = 0  # training images in this epoch
     symptoms: Symptoms = field(default_factory=Symptoms)
+    # Of the last step, while its held-out scores are still owed and so it is not in the log.
+    unlogged: dict[str, Any] | None = None
     given: Config | None = None  # the settings before the planner sized any
 
     def tensors(self) -> dict[str, Tensor]:
@@ -43,6 +45,7 @@ class State:
             "seconds": self.seconds,
             "unreadable": self.unreadable,
             "symptoms": asdict(self.symptoms),
+            "unlogged": self.unlogged,
             "steps_per_epoch": order.steps_per_epoch,
             "total_steps": order.total_steps,
             "training_images": len(images),
@@ -57,6 +60,7 @@ def restore(checkpoint: Checkpoint, config: Config, classes: int, ranks: Ranks) 
     header = checkpoint.header
     symptoms = Symptoms(**header.get("symptoms", {}))
     state = State(trainer, header["step"], header["seconds"], header["unreadable"], symptoms)
+    state.unlogged = header.get("unlogged")
     checkpoint.load_into(state.tensors())
     return state
 

@@ -41,6 +41,10 @@ class StepResult:
     images: int  # that could be read
     parts: list[Part]
 
+    @classmethod
+    def of_no_samples(cls) -> "StepResult":
+        return cls(0.0, [], 0.0, 0, [])
+
 
 class Trainer:
     def __init__(self, network: Network, config: Config, ranks: Ranks) -> None:
@@ -118,7 +122,7 @@ class Trainer:
         work.seed_backbone()
         self.leaves.before_step(labels)
         if by_batch or self.leaves.fits_to_batch:
-            ahead, batches = tee(batches)  # decoded once, while the first pass computes
+            ahead, batches = tee(batches)
             # With one micro-batch a rank, the backbone need not run a second time.
             once = by_batch and len(labels) <= self.ranks.size * self.config.train.micro_batch_size
             first = first_pass(

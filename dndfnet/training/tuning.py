@@ -122,7 +122,7 @@ class Tuner:
             self.ranks.on_first(partial(self._record_scores, config))
 
     def _record_scores(self, config: Config) -> None:
-        rows = read_metrics(RunDir(config.run_dir).metrics_file)
+        rows = read_metrics(RunDir(config.run_dir).metrics_file)  # once, at the end of a trial
         (last,) = deque((row for row in rows if "held_out_loss" in row), maxlen=1)
         errors = {k: last[f"held_out_top{k}_error"] for k in (1, 5)}
         self.search.record(config, errors=errors, log_loss=last["held_out_loss"])

@@ -79,7 +79,7 @@ class Watchdog:
                 symptoms.no_gradient_in[part.name] = steps
                 if steps >= STEPS_TO_WARN:
                     self._warn(part.name, f"has had no gradient in its last {steps} steps")
-        if len(dead) == len(result.parts):
+        if dead and len(dead) == len(result.parts):
             symptoms.no_gradient += 1
         elif any(part.gradient_norm >= NO_GRADIENT for part in result.parts):
             # Not reset by one step: dropout now and then jolts a saturated split.

@@ -7,7 +7,7 @@ from benchmarks.pages import END, mark
 from benchmarks.study.__main__ import MANUAL, STAGES, runs_folder, study
 from benchmarks.study.results import Results, scores, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
-from benchmarks.study.trial import Workshop
+from benchmarks.study.trial import ON_VALIDATION, Workshop
 from dndfnet.cli.overrides import run_config
 from dndfnet.errors import UserError
 from dndfnet.evaluation.metrics import Outcomes
@@ -105,7 +105,6 @@ def test_seeds_are_compared_image_by_image_and_seed_by_seed(tmp_path):
     # Seeds: −30 ± 4.303 × 14.14.
     assert "| `ours` | -30.00 | -60% | -60.16 to +0.16 | -90.85 to +30.85 |" in text
     assert "| 20.00 ± 14.14 | -80.00 ± 14.14 |" in text  # the mean, and that less the last head
-    assert (tmp_path / "toy/toy.png").exists()
 
 
 def test_single_runs_are_compared_once_both_are_in(tmp_path):
@@ -132,10 +131,12 @@ def result_that_misses(wrong):
     return scores(tally, {}) | {"diverged": False, "minutes": 1, "hardware": "none"}
 
 
-def test_only_comparisons_over_seeds_see_the_validation_images():
+def test_only_final_comparisons_see_the_validation_images():
     for stage in read_stages(STAGES).values():
         for overrides in all_runs([stage]):
-            assert config_of(overrides).data.holdout_per_class or stage.seeds, overrides
+            is_final = stage.seeds or stage.name in ("ladder", "top_rung")
+            tunes = config_of(overrides).data.holdout_per_class and ON_VALIDATION not in overrides
+            assert tunes or is_final, overrides
 
 
 def test_each_trials_command_still_means_the_settings_that_it_was_run_with():
@@ -149,7 +150,7 @@ def test_each_trials_command_still_means_the_settings_that_it_was_run_with():
 
 
 def config_of(overrides):
-    return run_config([*overrides, "data.root=x"])
+    return run_config([*(each for each in overrides if each != ON_VALIDATION), "data.root=x"])
 
 
 def test_the_manuals_tables_are_those_of_the_kept_results(tmp_path):

@@ -1,4 +1,4 @@
-"""NCCL, and DALI's decoding on the GPU. Without a GPU, the same code runs over Gloo and on a CPU."""
+"""NCCL, and DALI's decoding on the GPU. Without a GPU, the same code runs on CPUs."""
 
 import numpy as np
 import pytest

@@ -108,10 +108,10 @@ def test_a_baseline_must_be_one_setting(sweep):
 
 
 def test_a_slow_first_step_is_not_counted_in_a_runs_hours(tmp_path, monkeypatch):
-    # Each step reads the clock three times, and the first seems to take an hour more.
-    readings = (second + 3600 * (second >= 2) for second in itertools.count())
+    # Each step reads the clock four times, and the first seems to take an hour more.
+    readings = (second + 3600 * (second >= 3) for second in itertools.count())
     clock = type("Clock", (), {"perf_counter": readings.__next__, "monotonic": lambda: 0})
     monkeypatch.setattr(loop, "time", clock)
     data = write_vectors(tmp_path / "x.npz")
     succeed("train", *QUICK[1:], data, f"run_dir={tmp_path / 'run'}", "evaluate=true")
-    assert report(tmp_path / "run")["runs"][0]["training"]["hours"] == pytest.approx(8 * 2 / 3600)
+    assert report(tmp_path / "run")["runs"][0]["training"]["hours"] == pytest.approx(8 * 3 / 3600)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from dndfnet import outages
 from dndfnet.data.layouts.places import Place, is_clutter, is_image
 from dndfnet.errors import UserError
 
@@ -44,6 +45,8 @@ class Scan:
                     subfolders.append(item.name)
                 elif is_image(item.name) and (broken_link or item.is_file()):
                     images.append(item.name)  # a broken link will be reported as unreadable
+                    if broken_link:
+                        self.watch(Path(item))
                 elif broken_link:
                     self.watch(Path(item))
                     self.notes.append(f"{item.path} is a broken link, and was left out.")
@@ -78,7 +81,7 @@ def real_first(folder: Path, names: Iterable[str]) -> list[str]:
 
 def stamp(path: Path) -> list[int] | None:
     try:
-        status = path.stat()
+        status = outages.reading(path.stat, path)
     except OSError:
         return None
     # Copying tools restore the modification time, but cannot restore the change time.
@@ -88,6 +91,10 @@ def stamp(path: Path) -> list[int] | None:
 def file_size(path: str) -> int:
     try:
         return os.stat(path).st_size  # noqa: PTH116  # a Path costs more than the call
+    except OSError:
+        file = Path(path)
+    try:
+        return outages.reading(file.stat, file, among_others=not file.is_symlink()).st_size
     except OSError:
         return 0
 
