@@ -22,8 +22,8 @@ import yaml
 from PIL import Image
 
 from dndfnet.config.data import DataConfig
+from dndfnet.data.decoding.views import ViewName
 from dndfnet.data.sets import open_images
-from dndfnet.data.views import ViewName
 from dndfnet.errors import UserError
 
 BATCH = 64
@@ -82,7 +82,7 @@ def timed(batches: Iterable[Any], warm_up: int) -> tuple[float, float]:
 
 def speed(scratch: Path, options: argparse.Namespace) -> None:
     from dndfnet.data.loading import check_loader
-    from dndfnet.data.packing import write_pack
+    from dndfnet.data.packs.writing import write_pack
 
     root = options.images or generate_photographs(scratch / "images")
     files = partial(settings, root, scratch, workers=options.workers, image_size=options.size)

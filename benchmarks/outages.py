@@ -23,7 +23,7 @@ from PIL import Image
 
 from benchmarks.kills import logged_steps
 from benchmarks.runs import largest_differences, rank_environments
-from dndfnet.data.packs import MANIFEST
+from dndfnet.data.packs.reading import MANIFEST
 from dndfnet.runtime.run_dir import RunDir
 
 PATIENCE_SECONDS = 1.0

@@ -5,6 +5,7 @@ timm: null # score this pretrained timm classifier instead of a run
 checkpoint: null # the step of `run` to score; null: the newest
 crops: 1 # 1 or 10
 split: null # val or holdout; null: what training watched
+among: null # predict among all classes, or those present; null: present for ImageNet-A and -R
 out: null # the report's folder; null: eval/ in the run
 names: null # for legends and tables, as in [Ours,Control]; the baseline's comes last
 rescore: false # ignore the stored results of an earlier pass

@@ -7,8 +7,8 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from dndfnet.cli.overrides import run_config
+from dndfnet.data.decoding.storage import decode, read_bytes
 from dndfnet.data.sets import ImageSet, open_images
-from dndfnet.data.storage import decode, read_bytes
 
 
 def variants(image: Image.Image) -> dict[str, Image.Image]:

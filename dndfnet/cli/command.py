@@ -19,8 +19,16 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|_ALLOC_FAILED|A
 
 
 class _Console(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
+        if record.name.startswith("dndfnet.data") and is_warning:  # a command opens its data often
+            if record.getMessage() in self._said:
+                return
+            self._said.add(record.getMessage())
         stream = sys.stderr if is_warning else sys.stdout
         try:
             tqdm.write(("warning: " if is_warning else "") + record.getMessage(), stream)

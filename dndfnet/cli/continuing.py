@@ -39,8 +39,10 @@ def inherited(run: RunDir, experiment: str | None, given: Collection[str]) -> di
     if experiment:
         former = _FORMER_VALUES.get(experiment, {})
         kept = [key for key, old in former.items() if own[key] == old]
-        # Leaving this one out of a later command must not prune the milestones.
-        own = {key: own[key] for key in [*kept, "checkpoint.keep_every_epochs"]}
+        # Leaving these out of a later command must not prune the milestones, or add images.
+        own = {
+            key: own[key] for key in [*kept, "checkpoint.keep_every_epochs", "data.skip_suffixes"]
+        }
     # train.max_steps ended one job, and not the run.
     left_out = {"run_dir", "train.max_steps", *given}
     left_out |= {key for key, variable in _VARIABLES.items() if variable in os.environ}

@@ -19,10 +19,10 @@ from pathlib import Path
 from dndfnet.cli.command import run_command
 from dndfnet.cli.overrides import run_config, take_own
 from dndfnet.config.data import DataConfig
-from dndfnet.data.contact_sheet import contact_sheet
-from dndfnet.data.packing import write_pack
+from dndfnet.data.checks.contact_sheet import contact_sheet
+from dndfnet.data.checks.survey import describe, unreadable_images
+from dndfnet.data.packs.writing import write_pack
 from dndfnet.data.sets import open_everything
-from dndfnet.data.survey import describe, unreadable_images
 from dndfnet.errors import UserError
 from dndfnet.files import replacing
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dndfnet import outages
-from dndfnet.cli.overrides import checked, run_config
+from dndfnet.cli.overrides import checked, folder_name, run_config
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
-from dndfnet.data.class_names import imagenet_classes
+from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.entries import Entry, Runs, score_entries
@@ -161,7 +161,7 @@ def _timm_candidate(name: str, settings: EvalConfig) -> Candidate:
     values = run_config(["experiment=baseline", "wandb.mode=disabled"]).model_dump()
     values["backbone"] |= {"name": name, "pretrained": True, "taps": 1}
     values["data"] |= network.preprocessing()
-    directory = RunDir(Path("runs", f"timm_{name}").absolute())
+    directory = RunDir(Path("runs", folder_name(["timm", name])).absolute())
     config = _with_replacements(values, settings)
     return Candidate(directory, config, classes, name, lambda device: network.to(device), None)
 

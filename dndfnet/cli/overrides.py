@@ -66,7 +66,7 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
         if not isinstance(argument, str) or "=" not in argument:
             raise UserError(f"Expected key=value, not {argument!r}. --help shows examples.")
         key, _, value = argument.partition("=")
-        if key in path_keys:
+        if key in path_keys or (key == "data.classes" and path_keys):
             if not value:
                 raise UserError(f"{key}= is empty. Give a path.")
             if value != "null" and value[0] not in "'\"[":
@@ -135,12 +135,22 @@ def checked(kind: type[S], values: dict[str, Any]) -> S:
 def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
     """Another optimiser than the preset's brings its usual rate, unless a rate is given."""
     values = composed("config", overrides, PATH_KEYS)
+    if isinstance(file := values["data"]["classes"], str):
+        values["data"]["classes"] = _classes_in(Path(file).expanduser())
     given = {override.key_or_group for override in overrides}
     if "train.optimizer" in given and "train.lr" not in given:
         preset = composed("config", [o for o in overrides if o.key_or_group == "experiment"], ())
         if (chosen := values["train"]["optimizer"]) != preset["train"]["optimizer"]:
             values["train"]["lr"] = USUAL_RATES.get(str(chosen), values["train"]["lr"])
     return values
+
+
+def _classes_in(file: Path) -> list[str]:
+    from dndfnet.data.finding.layouts.class_lists import read_class_list
+
+    if not file.is_file():
+        raise UserError(f"data.classes={file} is not a file. Give one, or a list as in [a,b].")
+    return read_class_list(file)
 
 
 def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:

@@ -35,7 +35,7 @@ def _work(arguments: Sequence[str]) -> int:
 
     import numpy as np
 
-    from dndfnet.data.batches import in_requests
+    from dndfnet.data.decoding.batches import in_requests
     from dndfnet.data.loading import load
     from dndfnet.data.sets import image_files
     from dndfnet.evaluation import exported

@@ -27,6 +27,7 @@ class EvalConfig(Settings):
     checkpoint: PositiveInt | None
     crops: Literal[1, 10]
     split: Literal["val", "holdout"] | None
+    among: Literal["all", "present"] | None = None
     out: str | None
     names: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
     rescore: bool

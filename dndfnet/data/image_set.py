@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dndfnet import outages
-from dndfnet.data.index import Index
+from dndfnet.data.finding.index import Index
 from dndfnet.errors import LoadingFailed, Outage
 
 Resizing = dict[str, str | int | float]
@@ -81,6 +81,7 @@ class ImageSet:
     rows: np.ndarray
     pixels: Pixels | None = None
     vectors: Vectors | None = None  # if given, they are loaded in place of the images
+    assumptions: tuple[str, ...] = ()  # that were made about what its labels mean
 
     @classmethod
     def whole(

@@ -10,7 +10,7 @@ import torch
 
 from dndfnet import outages
 from dndfnet.config.data import DataConfig
-from dndfnet.data.batches import (
+from dndfnet.data.decoding.batches import (
     Batcher,
     Decoder,
     Rendered,
@@ -20,9 +20,9 @@ from dndfnet.data.batches import (
     in_requests,
     readable_only,
 )
-from dndfnet.data.crops import View
+from dndfnet.data.decoding.crops import View
+from dndfnet.data.decoding.views import ViewName, require_view, view_of
 from dndfnet.data.image_set import ImageSet, Vectors
-from dndfnet.data.views import ViewName, require_view, view_of
 from dndfnet.errors import UserError
 
 __all__ = [
@@ -59,7 +59,7 @@ def check_loader(config: DataConfig) -> None:
 def try_loader(images: ImageSet, config: DataConfig, device: torch.device) -> None:
     check_loader(config)
     if config.loader == "dali" and not (images.pixels or images.vectors):
-        from dndfnet.data.dali_loader import try_dali
+        from dndfnet.data.decoding.dali_loader import try_dali
 
         try_dali(view_of(config, "eval"), _gpu_number(device))
 
@@ -124,7 +124,7 @@ def _decoder(
     if config.loader == "torch" or images.pixels:
         return default_decoder(images, config.workers)
 
-    from dndfnet.data.dali_loader import dali_decoder
+    from dndfnet.data.decoding.dali_loader import dali_decoder
 
     return dali_decoder(view, config.workers, _gpu_number(device))
 

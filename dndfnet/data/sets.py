@@ -12,19 +12,19 @@ import numpy as np
 
 from dndfnet import outages
 from dndfnet.config.data import DataConfig
-from dndfnet.data import subsets
-from dndfnet.data.arrays.digits import digits
-from dndfnet.data.arrays.letter import letter
-from dndfnet.data.arrays.mnist import mnist
-from dndfnet.data.arrays.npz import is_npz, vectors
-from dndfnet.data.class_names import imagenet_classes
+from dndfnet.data.decoding.views import require_view
+from dndfnet.data.finding import subsets
+from dndfnet.data.finding.arrays.digits import digits
+from dndfnet.data.finding.arrays.letter import letter
+from dndfnet.data.finding.arrays.mnist import mnist
+from dndfnet.data.finding.arrays.npz import is_npz, vectors
+from dndfnet.data.finding.index import Entry, build_index
+from dndfnet.data.finding.index_cache import cache_folder, cached_index
+from dndfnet.data.finding.layouts.places import Part, Place, find_places, left_out
+from dndfnet.data.finding.layouts.scan import Scan, a_few
+from dndfnet.data.finding.matching import match
 from dndfnet.data.image_set import ImageSet
-from dndfnet.data.index import Entry, build_index
-from dndfnet.data.index_cache import cache_folder, cached_index
-from dndfnet.data.layouts.places import Part, Place, find_places
-from dndfnet.data.layouts.scan import Scan, a_few
-from dndfnet.data.packs import Pack, PackedPart, is_pack
-from dndfnet.data.views import require_view
+from dndfnet.data.packs.reading import Pack, PackedPart, is_pack
 from dndfnet.errors import Outage, UserError
 
 __all__ = ["ImageSet", "held_out_split", "image_files", "open_images", "require_width"]
@@ -120,7 +120,7 @@ def _open_training(
     if "unsplit" in sources and not (config.val_root or config.holdout_per_class):
         raise _no_validation_split(config)
     if images.index.numbered and classes is not None:
-        images = replace(images, classes=_names_of_numbers(images, config, classes))
+        images = _matched(images, config, classes)[0]
     own = subsets.chosen_classes(images, config)
     if len(own) < 2:
         hint = " data.root should be the folder that holds train/ and val/, or one folder a class."
@@ -146,9 +146,8 @@ def _open_validation(config: DataConfig, classes: Sequence[str] | None) -> Image
     if classes is None:
         training = _training_images(config)
         classes = subsets.chosen_classes(images if training is None else training, config)
-    if images.index.numbered:
-        images = replace(images, classes=_names_of_numbers(images, config, classes))
-    if not (config.classes or config.first_classes):
+    images, is_superset = _matched(images, config, classes)
+    if not (config.classes or config.first_classes or is_superset):
         subsets.require_classes(images, images.classes, classes)
     kept = subsets.relabelled(images, classes)
     if not len(kept):
@@ -161,30 +160,34 @@ def _open_validation(config: DataConfig, classes: Sequence[str] | None) -> Image
     return subsets.first_of_each_class(kept, config.val_per_class)
 
 
-def _names_of_numbers(
-    images: ImageSet, config: DataConfig, classes: Sequence[str]
-) -> tuple[str, ...]:
-    """Integer labels index the run's classes, as they were before data.classes picked some."""
-    count = len(images.classes)
-    if config.classes:
+def _matched(images: ImageSet, config: DataConfig, classes: Sequence[str]) -> tuple[ImageSet, bool]:
+    """With its labels called as the run calls them, and whether it may have classes to spare."""
+    where, are_numbers = images.index.folder, all(map(str.isdecimal, images.classes))
+    if are_numbers and config.classes and not set(classes) <= set(images.classes):
+        # Numbers count the classes as they were before data.classes picked some.
         if (training := _training_images(config)) is not None:
             classes = training.classes
-        elif set(classes) <= set(images.classes):
-            classes = images.classes
-        elif count == 1000 and set(classes) <= set(imagenet_classes()):
-            classes = list(imagenet_classes())
-        else:
+        elif not match(images.classes, classes, where).is_superset:
             raise UserError(
-                f"The labels in {images.index.folder} are only numbers, so data.classes cannot "
-                "pick among them. Put a classes.txt there, with one class a line in label order."
+                f"The labels in {where} are only numbers, so data.classes cannot pick among them. "
+                "Put a classes.txt there, with one class a line in label order."
             )
-    if count > len(classes) and not config.first_classes:
+    if images.vectors and not images.index.numbered:
+        return images, False
+    if config.classes and set(classes) <= set(images.classes):
+        return images, False
+    found = match(images.classes, classes, where)
+    may_have_more = config.first_classes or found.is_superset
+    if are_numbers and not may_have_more and set(found.names) - set(classes):
         raise UserError(
-            f"The labels in {images.index.folder} go up to {count - 1}, but the run's classes are "
-            f"numbered 0 to {len(classes) - 1}. Use the run's own data set, or name the labels in "
-            "a classes.txt there."
+            f"The labels in {where} go up to {images.classes[-1]}, but the run has only "
+            f"{len(classes):,} classes, which count from 0. Use the run's own data set, or name "
+            "the labels in a classes.txt there."
         )
-    return (*classes[:count], *(f"label {number}" for number in range(len(classes), count)))
+    if found.assumption:
+        log.warning(found.assumption)
+    assumptions = (found.assumption,) if found.assumption else ()
+    return replace(images, classes=found.names, assumptions=assumptions), found.is_superset
 
 
 def _training_images(config: DataConfig) -> ImageSet | None:
@@ -247,7 +250,12 @@ def _sources_in(root: str, key: str, config: DataConfig) -> dict[Part, Source]:
             raise UserError(f"{key}={root} does not exist. Give {wanted}.")
         if is_npz(root):
             return _both_splits(partial(vectors, path, cache=cache_folder(config.cache_dir)))
-        return {**Pack.read(path).parts()} if is_pack(path) else {**find_places(path)}
+        if is_pack(path):
+            return {**Pack.read(path).parts()}
+        places = find_places(path)
+        if path.is_dir() and (unused := left_out(path, places)):
+            log.warning(f"Left out of {path} as part of no split: {a_few(unused)}.")
+        return {**places}
     except OSError as error:
         kind = Outage if outages.may_pass(error) else UserError
         raise kind(f"Cannot read {key}={root}: {error.strerror}.") from error
@@ -269,7 +277,7 @@ def _open(source: Source, config: DataConfig) -> ImageSet:
         images = ImageSet.whole(cached_index(source, config.cache_dir))
     for note in images.index.notes:
         log.warning(note)
-    return images
+    return subsets.without_suffixes(images, config.skip_suffixes)
 
 
 def _merged(first: ImageSet, second: ImageSet) -> ImageSet:

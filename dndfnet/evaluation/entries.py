@@ -14,6 +14,7 @@ import numpy as np
 
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
+from dndfnet.data.finding.class_names import is_imagenet_a_or_r
 from dndfnet.data.loading import any_is_readable
 from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_width
 from dndfnet.errors import Outage, UserError
@@ -130,13 +131,26 @@ def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
     require_width(images, config.backbone.inputs)
     if images.vectors and settings.crops > 1:
         raise UserError("Vectors have no crops. Leave crops=10 out.")
-    if stored and stored.about.fingerprint != images.fingerprint:
+    among = _among(images, settings)
+    protocol = images.fingerprint, None if among is None else int(among.sum())
+    if stored and (stored.about.fingerprint, stored.about.among) != protocol:
         stored = None
     failed = [image.index for image in stored.tally.unreadable] if stored else []
     if ranks.on_first(lambda: any_is_readable(images, failed, config.data)):
         log.info(f"The stored results of {candidate.name} lack images that can now be read.")
         stored = None
+    if stored:  # an earlier release kept none
+        stored = replace(stored, about=replace(stored.about, assumptions=[*images.assumptions]))
     return _Task(candidate, split, path, images, stored, images.fingerprint)
+
+
+def _among(images: ImageSet, settings: EvalConfig) -> np.ndarray | None:
+    """The classes that may be predicted, unless that is all of them."""
+    present = np.bincount(images.labels, minlength=len(images.classes)) > 0
+    if present.all() or settings.among == "all":
+        return None
+    names = [name for name, is_there in zip(images.classes, present, strict=True) if is_there]
+    return present if settings.among or is_imagenet_a_or_r(names) else None
 
 
 def _require_own_training_set(candidate: Candidate) -> None:
@@ -166,7 +180,8 @@ def _entry(tasks: list[_Task], settings: EvalConfig, ranks: Ranks) -> Entry:
     stored = ranks.on_first(lambda: Result.read(path))
     if stored and all(
         task.stored
-        and stored.about.fingerprint == task.fingerprint
+        and (stored.about.fingerprint, stored.about.among)
+        == (task.fingerprint, task.stored.about.among)
         and task.stored.tally.unreadable == stored.tally.unreadable
         for task in tasks
     ):
@@ -209,7 +224,8 @@ def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble |
     network = candidate.build(ranks.device)
     tap = ensemble.add if ensemble else iter
     samples = _features_or_images(images, network, config, settings, ranks)
-    outcome, use = score(network, config, samples, ranks, settings.crops, tap)
+    among = _among(images, settings)
+    outcome, use = score(network, config, samples, ranks, settings.crops, tap, among)
     named = zip(outcome.heads, network.heads, strict=True)
     forests = {name: head.trees for name, head in named if head.trees}
     about = Pass(
@@ -221,6 +237,8 @@ def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble |
         by_level={name: use.by_level(trees) for name, trees in forests.items()},
         examples=examples(network, config, images, ranks.device) if ranks.is_first else [],
         circumstances=circumstances(ranks),
+        assumptions=[*images.assumptions],
+        among=None if among is None else int(among.sum()),
     )
     names = np.array([images.name(index) for index in range(len(images))])
     result = Result(about, names, images.labels, outcome)

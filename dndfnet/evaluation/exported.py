@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from dndfnet import outages
 from dndfnet.config.run import ADJUSTABLE, Config, differences
-from dndfnet.data.class_names import class_names
-from dndfnet.data.rendering import render_picture
-from dndfnet.data.views import view_of
+from dndfnet.data.decoding.rendering import render_picture
+from dndfnet.data.decoding.views import view_of
+from dndfnet.data.finding.class_names import class_names
 from dndfnet.errors import UserError
 from dndfnet.evaluation.saved_run import SavedRun
 from dndfnet.files import replacing_path

@@ -22,11 +22,11 @@ from filelock import FileLock
 
 from dndfnet import outages
 from dndfnet.config.run import Config
-from dndfnet.data.batches import in_requests
+from dndfnet.data.decoding.batches import in_requests
+from dndfnet.data.decoding.views import view_of
+from dndfnet.data.finding.index_cache import cache_folder
 from dndfnet.data.image_set import ImageSet, Vectors
-from dndfnet.data.index_cache import cache_folder
 from dndfnet.data.loading import Request, any_is_readable, load
-from dndfnet.data.views import view_of
 from dndfnet.errors import UserError
 from dndfnet.files import write_file, write_json
 from dndfnet.models.network import Network
@@ -167,7 +167,7 @@ class _Store:
 
     def _key(self) -> str:
         config, backbone = self.config, self.config.backbone
-        view = astuple(view_of(config.data, "eval"))
+        view = astuple(view_of(config.data, "eval"))[:-1]  # the pixels below show the fill
         about = backbone.name, backbone.taps, config.precision, view, self.images.fingerprint
         digest = hashlib.sha256(repr(about).encode())
         for tensor in self.network.backbone.state_dict().values():

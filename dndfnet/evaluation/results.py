@@ -35,6 +35,8 @@ class Pass:
     examples: list[dict[str, Any]]
     circumstances: dict[str, Any]
     by_level: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # of each forest
+    assumptions: list[str] = field(default_factory=list)  # about what the labels mean
+    among: int | None = None  # how many classes could be predicted, if not all
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from dndfnet.config.run import Config
 from dndfnet.data.sets import ImageSet
@@ -21,10 +24,16 @@ def score(
     ranks: Ranks,
     crops: int = 1,
     tap: Callable[[Iterator[Block]], Iterator[Block]] = iter,
+    among: np.ndarray | None = None,
 ) -> tuple[Tally, TreeUse]:
-    """The blocks of probabilities pass through `tap`, where an ensemble can keep them."""
+    """The blocks of probabilities pass through `tap`, where an ensemble can keep them.
+
+    With a mask `among`, each head predicts as if only those classes existed.
+    """
     use = TreeUse(network.trees, ranks.device)
     blocks = predict(network.eval(), config, images, ranks, crops=crops, watcher=use)
+    if among is not None:
+        blocks = (_among(block, among) for block in blocks)
     result = tally(
         tap(ranks.all_or_none(blocks)),
         images.labels,
@@ -39,6 +48,16 @@ def score(
     if unusable := int((result.prediction.tied == 0).sum()) - len(result.unreadable):
         log.warning(f"The prediction is NaN for {unusable:,} images, which count as errors.")
     return result, use
+
+
+def _among(block: Block, classes: np.ndarray) -> Block:
+    def renormalised(probabilities: np.ndarray) -> np.ndarray:
+        kept = np.where(classes, np.maximum(probabilities, np.finfo(np.float32).tiny), 0)
+        return kept / kept.sum(-1, keepdims=True)
+
+    return replace(
+        block, heads=renormalised(block.heads), by_forest_size=renormalised(block.by_forest_size)
+    )
 
 
 def warn_about_unreadable(result: Tally) -> None:

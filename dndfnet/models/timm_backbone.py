@@ -14,17 +14,24 @@ from dndfnet.models.backbone import Backbone
 
 def create_timm_model(name: str, image_size: int | None, **options: Any) -> Any:
     """`image_size` resizes models that are built for one size of input, such as transformers."""
-    if not timm.is_model(name):
+    is_own = ":" not in name  # and not hf-hub:… or local-dir:…
+    if is_own and not timm.is_model(name):
         similar = ", ".join(difflib.get_close_matches(name, timm.list_models()))
         raise UserError(
             f"timm has no model named {name!r}. "
             + (f"Similar names: {similar}." if similar else "timm.list_models() lists them.")
         )
     try:
-        defaults = get_pretrained_cfg(name)
-        if image_size and defaults and defaults.fixed_input_size:
-            options["img_size"] = image_size
-        return timm.create_model(name, **options)
+        if is_own and image_size and (defaults := get_pretrained_cfg(name)):
+            options |= {"img_size": image_size} if defaults.fixed_input_size else {}
+        model = timm.create_model(name, **options)
+        if (
+            not is_own
+            and image_size
+            and getattr(model, "pretrained_cfg", {}).get("fixed_input_size")
+        ):
+            model = timm.create_model(name, img_size=image_size, **options)
+        return model
     except Exception as error:  # timm and the hub client raise many kinds
         raise UserError(
             f"timm could not build {name!r}: {error}\nPretrained weights come from "

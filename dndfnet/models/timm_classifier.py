@@ -33,7 +33,8 @@ class TimmClassifier(Classifier):
         own = resolve_model_data_config(self.model)
         return {
             "image_size": own["input_size"][-1],
-            "eval_crop": "center",
+            "eval_crop": own["crop_mode"],
+            "fill": [round(255 * mean) for mean in own["mean"]],
             "crop_fraction": own["crop_pct"],
             "interpolation": own["interpolation"],
         }

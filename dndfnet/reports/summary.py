@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dndfnet.config.run import differences
-from dndfnet.data.class_names import class_names, imagenet_classes
+from dndfnet.data.finding.class_names import class_names, imagenet_classes
 from dndfnet.evaluation import published
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.entries import Entry, Runs
@@ -48,6 +48,8 @@ def what_was_scored(runs: Runs) -> Report:
         "crops": result.about.crops,
         "fingerprint": result.about.fingerprint,
         "decided_by": f"top{runs.k}_error",
+        "among": result.about.among or len(result.about.classes),
+        "assumptions": result.about.assumptions,
         "comparable": not reasons,
         "not_comparable_because": reasons,
         "benchmark": benchmark.name,
@@ -167,8 +169,9 @@ def obstacles(
     reasons = []
     if (images, len(classes)) != (benchmark.samples, benchmark.classes):
         reasons.append(
-            f"it was scored on {images:,} {unit} of {len(classes):,} classes, "
-            f"not on {benchmark.name}'s {benchmark.samples:,} of {benchmark.classes:,}"
+            f"it was scored on {images:,} {unit} of {np.count_nonzero(sizes):,} classes, and not "
+            f"on the paper's validation set, {benchmark.name}'s {benchmark.samples:,} of "
+            f"{benchmark.classes:,}"
         )
     elif benchmark is not published.IMAGENET:
         if sizes != (benchmark.class_sizes or sizes):
@@ -177,6 +180,8 @@ def obstacles(
         reasons.append("its classes are not named by ImageNet's WordNet ids")
     elif np.ptp(sizes):
         reasons.append("it was not scored on 50 images of each class")
+    if among := result.about.among:
+        reasons.append(f"it predicted among only those {among:,} classes")
     if result.about.split != "val":
         reasons.append(f"its {unit} were held out from the training set")
     if unreadable := len(result.tally.unreadable):

@@ -44,6 +44,10 @@ def gap_over_seeds(across: dict[str, Any], k: int, unit: str) -> str:
 
 def against_paper(scored: dict[str, Any], runs: Sequence[dict[str, Any]], models: int = 1) -> str:
     """`models` is the size of the ensemble, if `runs` are one."""
+    return " ".join([*scored["assumptions"], _beside_the_paper(scored, runs, models)])
+
+
+def _beside_the_paper(scored: dict[str, Any], runs: Sequence[dict[str, Any]], models: int) -> str:
     headline = BENCHMARKS[scored["benchmark"]].headline
     paper = "the published " + " and ".join(f"{row.error}% ({row.model})" for row in headline)
     if reasons := scored["not_comparable_because"]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dndfnet.data import contact_sheet
+from dndfnet.data.checks import contact_sheet
 from dndfnet.data.sets import open_images
 from tests.data import layout_writers as write
 from tests.data.helpers import settings

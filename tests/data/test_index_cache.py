@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dndfnet.data import index_cache
+from dndfnet.data.finding import index_cache
 from dndfnet.data.sets import open_images
 from tests.data import layout_writers as write
 from tests.data.helpers import labels_by_stem, names, settings

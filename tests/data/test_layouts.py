@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from dndfnet.data.class_names import class_names, imagenet_classes
+from dndfnet.data.finding.class_names import class_names, imagenet_classes
 from dndfnet.data.sets import open_images
 from dndfnet.errors import UserError
 from tests.data import layout_writers as write

@@ -11,7 +11,7 @@ from PIL import Image
 from timm.data import create_transform
 from torchvision import transforms
 
-from dndfnet.data.crops import View, chance
+from dndfnet.data.decoding.crops import View, chance
 from dndfnet.data.loading import Request, check_loader, load
 from dndfnet.data.sets import open_images
 from dndfnet.errors import UserError

@@ -11,8 +11,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from dndfnet.data import batches, packing
-from dndfnet.data.packing import write_pack
+from dndfnet.data.decoding import batches
+from dndfnet.data.packs import writing as packing
+from dndfnet.data.packs.writing import write_pack
 from dndfnet.data.sets import open_images
 from dndfnet.errors import UserError
 from tests.data import layout_writers as write

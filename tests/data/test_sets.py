@@ -103,8 +103,8 @@ def test_the_holdout_is_apart_from_training_and_the_same_in_any_layout(data, roo
     ("changes", "split", "message"),
     [
         ({"first_classes": 5}, "train", "only 4 classes"),
-        ({"classes": ["n01440764", "tench"]}, "train", "data.classes names tench"),
-        ({"holdout_per_class": 5}, "train", "leaves no training image"),
+        ({"classes": ["n01440764", "moa"]}, "train", "data.classes names moa"),
+        ({"holdout_per_class": 5}, "train", "leaves no training sample"),
         ({}, "holdout", "data.holdout_per_class=N"),
     ],
 )

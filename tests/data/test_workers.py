@@ -52,8 +52,8 @@ def test_a_killed_worker_is_an_error_and_not_a_hang(root):
 PARENT = """
 import sys
 import numpy as np
-from dndfnet.data.rendering import Job
-from dndfnet.data.workers import worker_processes
+from dndfnet.data.decoding.rendering import Job
+from dndfnet.data.decoding.workers import worker_processes
 
 with worker_processes(2) as render:
     grey = np.zeros((1, 8, 8, 3), np.uint8)

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from torchvision.transforms import v2
 
 import dndfnet
-from dndfnet.data.class_names import imagenet_classes
+from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.evaluation.examples import likeliest_path
 from tests.data.layout_writers import LAYOUTS, small_set
 from tests.helpers import (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dndfnet
-from dndfnet.data.class_names import imagenet_classes
+from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.evaluation.published import IMAGENET
 from dndfnet.reports.summary import obstacles
 from dndfnet.reports.verdict import against_paper
@@ -106,7 +106,7 @@ def test_few_classes_are_judged_by_top_1_error(classes, k):
     ],
 )
 def test_a_comparable_run_is_set_beside_the_paper_with_its_caveats(run, words):
-    scored = {"benchmark": "ImageNet", "not_comparable_because": [], "crops": 1}
+    scored = {"benchmark": "ImageNet", "not_comparable_because": [], "crops": 1, "assumptions": []}
     assert words in against_paper(scored, [{"departures": {}, "pretraining": []} | run])
 
 
@@ -123,6 +123,6 @@ def test_a_comparable_run_is_set_beside_the_paper_with_its_caveats(run, words):
 )
 def test_only_the_whole_validation_set_is_comparable(change, reason):
     full = {"labels": np.arange(50_000) % 1000, "classes": list(imagenet_classes())}
-    result = SimpleNamespace(**full | {"split": "val", "unreadable": []} | change)
+    result = SimpleNamespace(**full | {"split": "val", "unreadable": [], "among": None} | change)
     result.about = result.tally = result
     assert [reason in found for found in obstacles(result)] == ([True] if reason else [])

@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 from dndfnet import outages
-from dndfnet.data import packing
-from dndfnet.data.storage import Location, read_bytes
+from dndfnet.data.decoding.storage import Location, read_bytes
+from dndfnet.data.packs import writing as packing
 from dndfnet.errors import Outage
 from dndfnet.evaluation import entries
 from dndfnet.runtime import checkpoints as saving
@@ -218,7 +218,7 @@ def test_a_hung_loader_times_out(small, tmp_path, monkeypatch):
         return step(self, *arguments)
 
     monkeypatch.setattr(loop.Loop, "_samples", freeze_the_workers)
-    monkeypatch.setattr("dndfnet.data.batches._SECONDS_TO_HANG", 3)
+    monkeypatch.setattr("dndfnet.data.decoding.batches._SECONDS_TO_HANG", 3)
     outcome = command(
         "train", *small, "data.workers=1", "train.eval_every=9", f"run_dir={tmp_path}"
     )

@@ -1,0 +1,1 @@
+"""What `dndfnet-data check` shows."""

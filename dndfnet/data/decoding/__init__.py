@@ -1,0 +1,1 @@
+"""Turning stored images into batches of pixels."""

@@ -1,0 +1,84 @@
+"""Decoding and cropping with Pillow. Workers import this, so it stays clear of torch."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from dndfnet.data.decoding.crops import View
+from dndfnet.data.decoding.storage import Location, as_rgb, decode, read_bytes
+from dndfnet.errors import Outage
+
+Failures = dict[int, str]  # position in a job → why that image is unreadable
+
+
+class Job(NamedTuple):
+    """A few images, encoded or already pixels, and the chance that decides each one's crop."""
+
+    sources: Sequence[Location] | np.ndarray
+    luck: Sequence[bytes]
+    view: View | None  # None keeps the images at their own size
+
+
+Renderer = Callable[[Job, np.ndarray], Failures]
+
+
+def render(job: Job, out: np.ndarray) -> Failures:
+    """Fill one row of `out` for each readable image of the job."""
+    failures = {}
+    for position, source in enumerate(job.sources):
+        if reason := render_one(source, job.luck[position], job.view, out[position]):
+            failures[position] = reason
+    return failures
+
+
+def render_one(
+    source: Location | np.ndarray, luck: bytes, view: View | None, out: np.ndarray
+) -> str | None:
+    """Fill `out`, or return the reason why the image is unreadable."""
+    try:
+        if isinstance(source, np.ndarray):
+            image = Image.fromarray(source).convert("RGB")
+        else:
+            image = decode(read_bytes(source))
+        if view is None:
+            _copy(image, out)
+        else:
+            _crop(image, view, luck, out)
+    except (MemoryError, Outage):
+        raise
+    except Exception as error:  # damaged files make Pillow raise errors of many kinds
+        return getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return None
+
+
+def render_picture(image: Image.Image, view: View) -> np.ndarray:
+    """An open image under a view that leaves nothing to chance."""
+    out = np.empty(view.shape, np.uint8)
+    _crop(as_rgb(image), view, b"", out)
+    return out
+
+
+OTHER_SIZE = "its size differs from that of the other images"
+
+
+def _copy(image: Image.Image, out: np.ndarray) -> None:
+    if (image.height, image.width) != out.shape[:2]:
+        raise ValueError(OTHER_SIZE)
+    out[:] = np.asarray(image)
+
+
+def _crop(image: Image.Image, view: View, luck: bytes, out: np.ndarray) -> None:
+    (left, top, width, height), resized, windows = view.plan(*image.size, luck)
+    if (width, height) != image.size:
+        image = image.crop((left, top, left + width, top + height))
+    image = image.resize(resized, Image.Resampling[view.interpolation.upper()])
+    for square, window in zip(out.reshape(-1, *out.shape[-3:]), windows, strict=True):
+        part = image
+        if part.size != (view.size, view.size):
+            part = Image.new("RGB", (view.size, view.size), view.fill)
+            part.paste(image, (-window.left, -window.top))
+        if window.mirrored:
+            part = part.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        square[:] = np.asarray(part)

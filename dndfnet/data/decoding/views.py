@@ -1,0 +1,64 @@
+"""The crops that the settings ask for, and whether decoded images can still give them."""
+
+from typing import Literal
+
+from dndfnet.config.data import DataConfig
+from dndfnet.data.decoding.crops import View
+from dndfnet.data.image_set import ImageSet, Resizing
+from dndfnet.errors import UserError
+
+ViewName = Literal["train", "eval", "ten_crop"]
+
+
+def view_of(config: DataConfig, name: ViewName) -> View:
+    return View(
+        crop=config.train_crop
+        if name == "train"
+        else config.eval_crop
+        if name == "eval"
+        else "ten",
+        size=config.image_size,
+        interpolation=config.interpolation,
+        crop_fraction=config.crop_fraction,
+        min_crop_area=config.min_crop_area,
+        flip=config.flip and name == "train",
+        fill=config.fill if name == "eval" and config.eval_crop == "border" else (0, 0, 0),
+    )
+
+
+def resizing_of(view: View) -> Resizing:
+    """The settings that decide the pixels of a fixed crop, as a pack records them."""
+    resizing: Resizing = {
+        "image_size": view.size,
+        "crop": view.crop,
+        "interpolation": view.interpolation,
+    }
+    return resizing | {"crop_fraction": view.crop_fraction} if view.crop != "resize" else resizing
+
+
+def spelt_out(resizing: Resizing | None) -> str:
+    if resizing is None:
+        return "each image at its own size"
+    return " ".join(f"{key}={value}" for key, value in resizing.items())
+
+
+def require_view(images: ImageSet, config: DataConfig, name: ViewName) -> None:
+    """Refuse a pack whose pixels are not the ones that the original files would give."""
+    if images.pixels is None or (stored := images.pixels.resizing) is None:
+        return
+    if name == "ten_crop":
+        raise UserError(
+            f"The pack {images.index.folder} holds one crop of each image, and ten are needed. "
+            "Give the original validation images as data.val_root=DIR."
+        )
+    wanted = resizing_of(view_of(config, name))
+    if differing := [key for key in stored if stored[key] != wanted.get(key)]:
+
+        def overrides(resizing: Resizing) -> str:
+            keys = {key: f"{name}_crop" if key == "crop" else key for key in differing}
+            return " ".join(f"data.{keys[key]}={resizing[key]}" for key in keys if key in resizing)
+
+        raise UserError(
+            f"The pack {images.index.folder} holds images made with {overrides(stored)}, but "
+            f"this run has {overrides(wanted)}. Use the pack's settings, or pack again."
+        )

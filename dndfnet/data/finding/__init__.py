@@ -1,0 +1,1 @@
+"""Finding the samples: layouts, the index, and which class each label means."""

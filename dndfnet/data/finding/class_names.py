@@ -1,0 +1,44 @@
+"""What ImageNet's classes are called."""
+
+import pkgutil
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
+
+from dndfnet.data.finding.index import WORDNET_ID
+
+
+def class_names(classes: Sequence[str]) -> list[str]:
+    """A readable name for each WordNet id that timm knows, else the id. Names are not unique."""
+    return [_description(name).partition(",")[0] if _is_id(name) else name for name in classes]
+
+
+def imagenet_classes() -> dict[str, str]:
+    """The thousand ids in label order, each with its full description."""
+    return {name: _description(name) for name in _imagenet().label_names()}
+
+
+def is_imagenet_a_or_r(classes: Collection[str]) -> bool:
+    """Each has 200 of ImageNet's classes, and is scored among those alone."""
+    if len(classes) != 200:
+        return False
+    lists = (pkgutil.get_data("timm.data", f"_info/imagenet_{each}_synsets.txt") for each in "ar")
+    return any(set(classes) == set((each or b"").decode().split()) for each in lists)
+
+
+def _is_id(name: str) -> bool:
+    return WORDNET_ID.fullmatch(name) is not None
+
+
+def _description(wordnet_id: str) -> str:
+    try:
+        return _imagenet().label_name_to_description(wordnet_id)
+    except KeyError:
+        return wordnet_id
+
+
+@cache
+def _imagenet() -> Any:
+    from timm.data import ImageNetInfo  # takes seconds
+
+    return ImageNetInfo()

@@ -1,0 +1,137 @@
+"""Text files of labels, as they were published or as a spreadsheet saved them again."""
+
+import csv
+import re
+from collections.abc import Iterable, Set
+from pathlib import Path
+
+import webencodings
+
+from dndfnet.data.finding.index import WORDNET_ID, stem
+from dndfnet.data.finding.layouts.places import is_image
+from dndfnet.errors import UserError
+
+_MAX_BYTES = 200_000_000
+# A spreadsheet may write 490 as 490.00 or 490,0, and 1000 as 1,000, 1.000 or 1 000.
+_NUMBER = re.compile(r"(\d+|1[.,\s'’]000)([.,]00?)?")
+_SPACED_NAME = re.compile(r"""^([^"]*? [^"]*?\.[A-Za-z]\w{2,3})(?= )""")
+
+
+def text_lines(content: bytes) -> list[str]:
+    """UTF-8, or UTF-16 after a byte order mark. A title in another encoding does no harm."""
+    return webencodings.decode(content, "utf-8")[0].splitlines()
+
+
+def require_decoded(path: Path, names: Iterable[str]) -> None:
+    if garbled := next((name for name in names if "\ufffd" in name or "\0" in name), None):
+        raise UserError(
+            f"{path} is in another encoding than UTF-8, so {garbled[:40]!r} cannot be read. "
+            "Save it as UTF-8."
+        )
+
+
+def whole_number(text: str) -> int | None:
+    number = _NUMBER.fullmatch(text)
+    return int(re.sub(r"\D", "", number[1])) if number else None
+
+
+def read_label_file(path: Path) -> bytes:
+    if path.stat().st_size > _MAX_BYTES:
+        raise UserError(f"{path} is over {_MAX_BYTES // 10**6} MB, too large for a label file.")
+    return path.read_bytes()
+
+
+def labels_most_of(path: Path, images: Set[str]) -> bool:
+    if path.stat().st_size > _MAX_BYTES:
+        return False
+    try:
+        rows = [cells for _, cells in _rows(path) if len(cells) > 1]
+    except UserError:  # it is no table
+        return False
+    return 2 * len({_key(cell) for cells in rows for cell in cells} & images) > len(images)
+
+
+def classes_of_numbers(path: Path) -> dict[int, str]:
+    """From rows such as `n01440764/n01440764_18.JPEG 0`. Empty unless they all agree."""
+    names: dict[int, str] = {}
+    for _, cells in _rows(path):
+        if len(cells) > 1 and (number := whole_number(cells[-1])) is not None:
+            folder = cells[-2].replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
+            ids = WORDNET_ID.findall(cells[-2].lower())
+            name = ids[-1] if ids else folder
+            if not name or names.setdefault(number, name) != name:
+                return {}
+    return names if len(set(names.values())) == len(names) > 1 else {}
+
+
+def _key(cell: str) -> str:
+    return stem(cell.replace("\\", "/"))
+
+
+def table_labels(path: Path, images: Set[str], first_word: bool = False) -> dict[str, str]:
+    """The class of each image stem, from rows that hold an image's name and then its class.
+
+    Rows are known by their content, so titles, headers and added columns do not matter.
+    """
+    labels: dict[str, str] = {}
+    absent: dict[str, str] = {}
+    without_id: dict[str, int] = {}
+    for line, cells in _rows(path):
+        keys = [*map(_key, cells)]
+        # A row's number or label may look like the name of an image such as 7.jpg.
+        files = [at for at, cell in enumerate(cells) if is_image(cell)]
+        at = next((at for at in files or range(len(cells)) if keys[at] in images), None)
+        others = [cell for position, cell in enumerate(cells) if position != at]
+        wordnet_id = WORDNET_ID.search(" ".join(others).lower())
+        if at is None:
+            if wordnet_id or (files and len(cells) > 1):  # the row of an image that is not there
+                absent[keys[files[0] if files else 0]] = wordnet_id[0] if wordnet_id else "0"
+            continue
+        if not wordnet_id:
+            without_id[keys[at]] = line
+        if not wordnet_id and len(cells) == 1:
+            raise UserError(f"{path}, line {line}: {cells[at]} has no class. Get a fresh copy.")
+        label = wordnet_id[0] if wordnet_id else cells[at + 1 if at + 1 < len(cells) else at - 1]
+        if (number := whole_number(label := label.split()[0] if first_word else label)) is not None:
+            label = str(number)
+        if labels.setdefault(keys[at], label) != label:
+            raise UserError(
+                f"{path}, line {line}: {cells[at]} is {label} here and {labels[keys[at]]} on an "
+                "earlier line. Delete the wrong row."
+            )
+    if 0 < len(without_id) < len(labels):
+        key, line = next(iter(without_id.items()))
+        raise UserError(
+            f"{path}, line {line}: {labels[key]!r} is not a class id such as n01440764. "
+            "Correct it, or get a fresh copy."
+        )
+    require_decoded(path, labels.values())
+    words = [key for key, label in labels.items() if not label.isdecimal()]
+    if 0 < len(words) < len(labels) / 2:
+        raise UserError(
+            f"{path}, line {without_id[words[0]]}: {labels[words[0]]!r} is not a number, as the "
+            "other labels are. Correct it."
+        )
+    return absent | labels
+
+
+def _rows(path: Path) -> list[tuple[int, list[str]]]:
+    """Each line's number and its cells that are not empty."""
+    lines = text_lines(read_label_file(path))
+    # The separator is the first mark that most lines have. A space is also found inside cells.
+    filled = [line for line in lines if line.strip()]
+    common = (mark for mark in "\t;,|" if 2 * sum(mark in line for line in filled) > len(filled))
+    mark = next(common, " ")
+    if mark == " ":  # as in Caffe's lists, where an image's name may have spaces of its own
+        lines = [_SPACED_NAME.sub(r'"\1"', line.strip(), count=1) for line in lines]
+    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
+    try:
+        return [
+            (
+                reader.line_num,
+                [text for cell in row if (text := re.sub(r"^[\s']+|[\s']+$", "", cell))],
+            )
+            for row in reader
+        ]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}. Get a fresh copy.") from error

@@ -1,0 +1,1 @@
+"""Storing images that are decoded once."""

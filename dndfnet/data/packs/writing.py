@@ -1,0 +1,226 @@
+"""Writing a pack, in a way that can be stopped at any moment and continued."""
+
+import hashlib
+import json
+import logging
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from dndfnet import outages
+from dndfnet.config.data import DataConfig
+from dndfnet.data.decoding.batches import Batcher, default_decoder, in_requests
+from dndfnet.data.decoding.crops import View
+from dndfnet.data.decoding.rendering import OTHER_SIZE
+from dndfnet.data.decoding.storage import read_bytes, read_header
+from dndfnet.data.decoding.views import resizing_of, spelt_out, view_of
+from dndfnet.data.finding.index import save_index
+from dndfnet.data.finding.layouts.places import Part, is_clutter
+from dndfnet.data.image_set import ImageSet
+from dndfnet.data.packs import reading as packs
+from dndfnet.data.packs.reading import Manifest, Pack, PartRecord
+from dndfnet.data.progress import progress
+from dndfnet.data.sets import open_everything
+from dndfnet.errors import Outage, UserError
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SAVES = 5
+_BYTES_A_REQUEST = 32 << 20
+_INDEX_BYTES_AN_IMAGE = 128
+_SIZES_SAMPLED = 50
+
+
+@dataclass(frozen=True)
+class _Task:
+    part: Part
+    images: ImageSet
+    view: View | None  # None keeps the images at their own size
+    order: np.ndarray
+    record: PartRecord
+
+
+def write_pack(config: DataConfig, out: Path) -> Pack:
+    """Decode the images that `config` selects into `out`, or finish doing so."""
+    tasks = [_plan(part, images, config) for part, images in open_everything(config).items()]
+    try:
+        with _locked(out):
+            pack = _continued(out, tasks) if packs.is_pack(out) else _new(out, tasks)
+            _require_space(pack)
+            pack.save()
+            for task in tasks:
+                _write_part(pack, task, config.workers)
+            return pack
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {out}: {error.strerror}. Put that right and run the same command "
+            "again; it continues where it stopped."
+        ) from error
+
+
+def _plan(part: Part, images: ImageSet, config: DataConfig) -> _Task:
+    if images.pixels:
+        raise UserError(f"{images.index.folder} is decoded already. Pack the original files.")
+    view = replace(view_of(config, "train" if part == "train" else "eval"), flip=False)
+    # Random crops must come from all of the original's pixels.
+    whole = view.crop == "random"
+    height, width = _common_size(images) if whole else (view.size, view.size)
+    order = images.storage_order()
+    source = hashlib.sha256(json.dumps(images.classes).encode() + order.astype("<i8").tobytes())
+    record = PartRecord(
+        shape=(len(images), height, width, 3),
+        resizing=None if whole else resizing_of(view),
+        fingerprint=images.fingerprint,
+        source=source.hexdigest()[:32],
+    )
+    return _Task(part, images, None if whole else view, order, record)
+
+
+def _common_size(images: ImageSet) -> tuple[int, int]:
+    sizes = set()
+    for row in images.rows[:: max(1, len(images) // _SIZES_SAMPLED)].tolist():
+        try:
+            header = read_header(outages.patiently(partial(read_bytes, images.index.location(row))))
+        except Outage:
+            raise
+        except Exception:  # it is named when its turn comes
+            continue
+        sizes.add((header.height, header.width))
+    if len(sizes) != 1:
+        raise _sizes_differ(images)
+    return sizes.pop()
+
+
+def _sizes_differ(images: ImageSet) -> UserError:
+    return UserError(
+        "data.train_crop=random needs each image at its own size, and those in "
+        f"{images.index.folder} are not all of one size, so no array can hold them. Train from "
+        "the original files, or pack into a new folder with data.train_crop=resize or center."
+    )
+
+
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    in_use = out.is_file() or any(not is_clutter(path.name) for path in out.glob("*"))
+    if in_use and not packs.is_pack(out):
+        raise UserError(f"out={out} is in use and is not a pack. Give a new or empty folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    outages.remember(out)
+    try:
+        lock = FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another process is packing into {out}. Wait for it to end.") from None
+    with lock:
+        yield
+
+
+def _new(out: Path, tasks: list[_Task]) -> Pack:
+    parts = {task.part: task.record for task in tasks}
+    return Pack(out, Manifest(format_version=packs.FORMAT_VERSION, parts=parts))
+
+
+def _continued(out: Path, tasks: list[_Task]) -> Pack:
+    pack = Pack.read(out)
+    for task in tasks:
+        record = pack.manifest.parts.get(task.part)
+        if record and record.resizing != task.record.resizing:
+            difference = f"other settings ({spelt_out(record.resizing)})"
+        elif (
+            record is None
+            or len(tasks) != len(pack.manifest.parts)
+            or (record.fingerprint, record.source) != (task.record.fingerprint, task.record.source)
+        ):
+            difference = "other images"
+        else:
+            continue
+        raise UserError(f"{out} holds a pack of {difference}. Give another out=DIR, or delete it.")
+    return pack
+
+
+def _require_space(pack: Pack) -> None:
+    needed = sum(
+        (record.shape[0] - record.done) * (math.prod(record.shape[1:]) + _INDEX_BYTES_AN_IMAGE)
+        for record in pack.manifest.parts.values()
+    )
+    if needed > (free := shutil.disk_usage(pack.folder).free):
+        raise UserError(
+            f"The pack needs {needed / 1e9:,.2f} GB, and {pack.folder} has {free / 1e9:,.2f} GB "
+            "free. Give an out=DIR with more room, a smaller data.image_size, or a subset."
+        )
+
+
+def _write_part(pack: Pack, task: _Task, workers: int) -> None:
+    record = pack.manifest.parts[task.part]
+    log.info(
+        f"{task.part}: {len(task.images):,} images, {math.prod(record.shape) / 1e9:,.2f} GB, "
+        f"{spelt_out(record.resizing)}" + (f"; {record.done:,} already done" if record.done else "")
+    )
+    if record.done == 0:
+        _start_part(pack, task)
+    path = packs.PackedPart(pack.folder, task.part, record).checked_array()
+    # What an earlier start could not read is tried again, as it may only have been out of reach.
+    again = np.array(sorted(record.unreadable), dtype=np.int64)
+    if record.done == len(task.images) and not len(again):
+        return
+    image_bytes = math.prod(record.shape[1:])
+    first_byte = path.stat().st_size - len(task.images) * image_bytes
+    wanted = np.concatenate([again, task.order[record.done :]])
+    requests = in_requests(wanted, min(256, _BYTES_A_REQUEST // image_bytes + 1))
+    done, saved_at = record.done - len(again), time.monotonic()
+    unreadable = dict(record.unreadable)
+
+    # Plain writes, because a memory map answers a full disk with SIGBUS.
+    with (
+        path.open("r+b") as file,
+        default_decoder(task.images, workers) as decoder,
+        Batcher(task.images, task.view, record.shape[1:]).batches(requests, decoder) as batches,
+        progress(f"Packing {task.part}", len(task.images), done) as bar,
+    ):
+
+        def save_progress() -> None:
+            file.flush()
+            os.fsync(file.fileno())
+            record.done, record.unreadable = max(done, record.done), dict(unreadable)
+            pack.save()
+
+        try:
+            for batch in batches:
+                for i, pixels in zip(batch.indices.tolist(), batch.pixels, strict=True):
+                    file.seek(first_byte + i * image_bytes)
+                    file.write(pixels.data)
+                    unreadable.pop(i, None)
+                for image in batch.unreadable:
+                    if image.reason == OTHER_SIZE:
+                        raise _sizes_differ(task.images)
+                    unreadable[image.index] = image.reason
+                done += len(batch.indices) + len(batch.unreadable)
+                bar.update(done - bar.n)
+                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                    save_progress()
+                    saved_at = time.monotonic()
+        finally:
+            save_progress()
+
+
+def _start_part(pack: Pack, task: _Task) -> None:
+    images = task.images
+    still_numbers = images.classes == tuple(map(str, range(len(images.classes))))
+    index = replace(
+        images.index.take(images.rows),
+        folder="",  # a pack can be moved, and does not need its source
+        classes=images.classes,
+        labels=images.labels.astype("<i4"),
+        numbered=images.index.numbered and still_numbers,
+    )
+    save_index(packs.index_path(pack.folder, task.part), index)
+    array = packs.array_path(pack.folder, task.part)
+    np.lib.format.open_memmap(array, "w+", np.uint8, task.record.shape)
