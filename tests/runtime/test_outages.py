@@ -279,7 +279,7 @@ def test_after_a_divergence_a_new_run_starts_from_a_checkpoint_that_works(
 ):
     softmax = [*vectors, "head=softmax", "train.warmup_epochs=0"]
     with monkeypatch.context() as patch:  # step 3 leaves weights that are finite, and predict NaN
-        patch.setattr(loop, "learning_rate", lambda _, step, __: 1.5e38 if step == 2 else 0.01)
+        patch.setattr(loop, "learning_rate", lambda _, step, __: 5e37 if step == 2 else 0.01)
         message = refusal("train", *softmax)
     assert f"last good checkpoint is {tmp_path}/run/checkpoints/step-00000002.npz" in message
     again = [f"run_dir={tmp_path}/new", f"init_from={tmp_path}/run", "train.max_steps=1"]
