@@ -13,7 +13,6 @@ from dndfnet.training.randomness import dropout
 from tests.helpers import (
     NO_BATCH_NORM,
     assert_same_run,
-    checkpoints,
     final_tensors,
     metrics,
     refusal,
@@ -99,12 +98,12 @@ def test_a_frozen_backbone_from_another_run_stays_as_it_was(small, tmp_path):
     assert "backbone.name=test_resnet" in other
 
 
-def test_a_diverging_run_stops_and_leaves_its_last_good_checkpoint(small, tmp_path):
+def test_a_diverging_run_stops_and_sets_the_failed_weights_aside(small, tmp_path):
     wild = [*NO_BATCH_NORM, "head=softmax", "train.lr=1e12", "checkpoint.every_steps=1"]
     message = refusal("train", *small, *wild, f"run_dir={tmp_path}")
     assert "diverged" in message
-    assert str(checkpoints(tmp_path)[-1]) in message
-    assert all(np.isfinite(tensor).all() for tensor in final_tensors(tmp_path).values())
+    assert "Nothing sound was saved." in message
+    assert [file.name for file in tmp_path.glob("checkpoints/step-*")] == ["step-00000001.diverged"]
     assert all(np.isfinite(row["loss"]) for row in metrics(tmp_path))
 
 
