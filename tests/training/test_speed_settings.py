@@ -41,11 +41,12 @@ def leave_determinism_off():
 def test_a_step_never_reads_a_value_back_from_the_device(device, schedule, monkeypatch):
     """A meta tensor has no values, so reading one raises."""
     config = run_config([*SMALL, *schedule.split(), "train.clip_norm=1"])
+    if device == "meta":  # which has no autocast
+        monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     trainer = Trainer(Network(config, 3).to(device), config, Ranks(torch.device(device)))
     labels = torch.tensor([0, 2, 1, 2])
     batch = Batch(torch.zeros(4, 32, 32, 3, dtype=torch.uint8), labels, torch.arange(4), [])
-    if device == "meta":  # which has neither autocast nor a fused optimiser
-        monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    if device == "meta":  # which has no fused optimiser
         for group in trainer.optimizer._optimizer.param_groups:
             group["fused"] = False
     else:
