@@ -21,6 +21,7 @@ FORMER_PRESET = [
     "forest.fit_from=uniform",
     "forest.init_scale=1",
     "forest.lr_multiplier=10",
+    "forest.level_gain=1",
 ]
 PAPER_ON_VECTORS = ["experiment=paper", *ON_VECTORS, "train.batch_size=100", "train.eval_every=5"]
 
