@@ -68,7 +68,7 @@ def test_validation_images_can_be_packed_alone(root, out):
     ("changes", "message"),
     [
         ({"image_size": 48}, "made with data.image_size=32, but this run has data.image_size=48"),
-        ({"train_crop": "random"}, "train_crop=center, but .* has data.train_crop=random"),
+        ({"train_crop": "random"}, "data.train_crop=center, .* has data.train_crop=random"),
         ({"interpolation": "bicubic"}, "data.interpolation=bilinear"),
         ({"crop_fraction": 0.9}, "data.crop_fraction=0.875"),
     ],
