@@ -278,3 +278,8 @@ stages:
     trials:
       - forest.level_gain=2,1
       - head=softmax softmax.lr_multiplier=10,100
+
+  all_trees:
+    shared: [*rung, data.first_classes=100 forest.depth=12 train.batch_size=10000]
+    trials:
+      - forest.trees=10 forest.trees_per_step=all forest.lr_multiplier=30
