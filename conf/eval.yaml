@@ -4,6 +4,7 @@ baseline: null # a run, [A,B,C] or a sweep over seeds, to compare with on the sa
 timm: null # score this pretrained timm classifier instead of a run
 checkpoint: null # the step of `run` to score; null: the newest
 crops: 1 # 1 or 10
+paths: null # follow only this many paths through each tree; null: the exact sum
 split: null # val or holdout; null: what training watched
 among: null # predict among all classes, or those present; null: present for ImageNet-A and -R
 out: null # the report's folder; null: eval/ in the run

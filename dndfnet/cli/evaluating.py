@@ -15,6 +15,7 @@ from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.entries import Entry, Runs, score_entries
+from dndfnet.evaluation.exported import require_forest
 from dndfnet.evaluation.fit import with_training_errors
 from dndfnet.evaluation.saved_run import SavedRun
 from dndfnet.evaluation.search import Search
@@ -46,6 +47,8 @@ def evaluate(settings: EvalConfig, ranks: Ranks) -> Path:
         sides = [[_candidate(path, settings.checkpoint, settings, ranks) for path in settings.run]]
     if settings.baseline:
         sides.append(_baseline(settings, ranks))
+    if settings.paths and not any(each.paths for side in sides for each in side):
+        require_forest(sides[0][0].config, f"paths={settings.paths}")
     run, *others = score_entries(sides, settings, ranks)
     if others:
         run, *others = (with_training_errors(entry, ranks) for entry in (run, *others))
@@ -61,7 +64,7 @@ def evaluate(settings: EvalConfig, ranks: Ranks) -> Path:
             log.warning(f"The baseline gets no report of its own: {error.strerror}.")
     _write(folder, lambda: write_report(folder, run, baseline, settings.names))
     directory = run.first.directory
-    if folder == directory.eval and (training := run.first.training):
+    if folder == directory.eval and not settings.paths and (training := run.first.training):
         mode = run.first.config.wandb.mode if directory.config_file.exists() else "disabled"
         with mirrored_to_wandb(directory, mode, training.steps_per_epoch):
             pass
@@ -150,7 +153,8 @@ def _candidate(
     outages.remember(saved.directory.path)
     if hold:
         saved = replace(saved, checkpoint=saved.checkpoint.held_open())
-    return Candidate.of(saved, _with_replacements(saved.config.model_dump(), settings))
+    config = _with_replacements(saved.config.model_dump(), settings)
+    return Candidate.of(saved, config).following(settings.paths)
 
 
 def _timm_candidate(name: str, settings: EvalConfig) -> Candidate:

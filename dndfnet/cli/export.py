@@ -1,10 +1,12 @@
-"""Write a run's network to one safetensors file, with its settings and class names.
+"""Write a run's network to a file, with its settings and class names.
 
-  dndfnet-export run=RUN_DIR [out=FILE.safetensors] [checkpoint=STEP] [overwrite=true]
+  dndfnet-export run=RUN_DIR                    model.safetensors in the run
+  dndfnet-export run=RUN_DIR paths=16           smaller and faster: each tree follows 16 paths
+  dndfnet-export run=RUN_DIR out=model.onnx     for an ONNX runtime, with or without paths
 
-The file, by default model.safetensors in the run, has no optimiser state. An earlier export of
-the same run is replaced; any other file only with overwrite=true.
-dndfnet.load and dndfnet-predict read it.
+Also: out=FILE.safetensors, checkpoint=STEP and overwrite=true. An earlier export of the same run
+is replaced; any other file only with overwrite=true.
+dndfnet.load and dndfnet-predict read the .safetensors files.
 """
 
 import logging
@@ -25,6 +27,7 @@ class _Options(Settings):
     run: str
     out: str | None = None
     checkpoint: PositiveInt | None = None
+    paths: PositiveInt | None = None
     overwrite: bool = False
 
 
@@ -36,17 +39,24 @@ def _work(arguments: Sequence[str]) -> None:
     own, unknown = take_own(arguments, _Options.model_fields)
     if unknown or not own.get("run"):
         cause = f"There is no option {unknown[0]}. " if unknown else ""
-        raise UserError(f"{cause}Give run=RUN_DIR, and out=FILE or checkpoint=STEP if you wish.")
+        raise UserError(f"{cause}Give run=RUN_DIR, and out, paths or checkpoint if you wish.")
     options = checked(_Options, own)
-    if options.out and not options.out.endswith(".safetensors"):
-        raise UserError(f"out={options.out} is not possible: the name must end in .safetensors.")
+    if options.out and not options.out.endswith((".safetensors", ".onnx")):
+        raise UserError(f"out={options.out} is not possible: it must end in .safetensors or .onnx.")
 
     from dndfnet.evaluation.exported import export, is_export_of
+    from dndfnet.evaluation.onnx_file import require_onnx
     from dndfnet.evaluation.saved_run import SavedRun
 
     saved = SavedRun.open(Path(options.run).expanduser(), options.checkpoint)
-    out = Path(options.out or saved.directory.path / "model.safetensors").expanduser()
+    name = f"model-{options.paths}paths" if options.paths else "model"
+    out = Path(options.out or saved.directory.path / f"{name}.safetensors").expanduser()
+    if out.suffix == ".onnx":
+        require_onnx()
     if out.exists() and not (options.overwrite or is_export_of(saved, out)):
         raise UserError(f"{out} is not this run's model. Give another out, or overwrite=true.")
-    export(saved, out)
-    log.info(f"Exported step {saved.checkpoint.step} to {out} ({out.stat().st_size / 1e6:,.0f} MB)")
+    export(saved, out, options.paths)
+    files = [file for file in (out, out.with_name(f"{out.name}.data")) if file.exists()]
+    size = sum(file.stat().st_size for file in files) / 1e6
+    where = " and ".join(map(str, files))
+    log.info(f"Exported step {saved.checkpoint.step} to {where} ({size:,.1f} MB)")

@@ -1,26 +1,49 @@
-"""Print the five likeliest classes of image files, or of the images in folders.
+"""Print the likeliest classes of image files, or of the images in folders.
 
-  dndfnet-predict MODEL IMAGE_OR_FOLDER... [device=auto]
+  dndfnet-predict MODEL IMAGE_OR_FOLDER...
 
-MODEL is a file from dndfnet-export, a run directory or a checkpoint.
+MODEL is a .safetensors file from dndfnet-export, a run directory or a checkpoint.
+
+  k=5                  how many classes to give for each image
+  format=csv           or jsonl, or text, which is the default
+  out=FILE.csv         or .jsonl or .txt: write to that file, in the format of its name
+  paths=16             follow only that many paths through each tree, which is faster
+  explain=FILE.html    draw each tree's vote and likeliest paths, for up to 100 images
+  device=auto
+
 The exit status is 1 if an image could not be read.
 """
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
 
 from dndfnet.cli.command import run_command
 from dndfnet.cli.overrides import checked, take_own
 from dndfnet.config.base import Settings
 from dndfnet.config.run import Device
 from dndfnet.errors import UserError
+from dndfnet.files import replacing
+from dndfnet.reports.predictions import FORMATS, Guess
 
 log = logging.getLogger(__name__)
+
+_MOST_EXPLAINED = 100
+_FORMAT_OF = {".txt": "text", ".csv": "csv", ".jsonl": "jsonl"}
 
 
 class _Options(Settings):
     device: Device = "auto"
+    k: PositiveInt = 5
+    format: Literal["text", "csv", "jsonl"] | None = None
+    out: Annotated[str, Field(min_length=1)] | None = None
+    paths: PositiveInt | None = None
+    explain: Annotated[str, Field(min_length=1)] | None = None
 
 
 def main() -> None:
@@ -28,41 +51,75 @@ def main() -> None:
 
 
 def _work(arguments: Sequence[str]) -> int:
-    own, paths = take_own(arguments, _Options.model_fields)
+    own, given = take_own(arguments, _Options.model_fields)
     options = checked(_Options, own)
-    if len(paths) < 2 or paths[-1].endswith(".safetensors"):
+    for argument in given:
+        if re.match(r"[\w.]+=", argument) and not Path(argument).exists():
+            raise UserError(f"There is no option or file {argument}. --help lists the options.")
+    if len(given) < 2 or given[-1].endswith(".safetensors"):
         raise UserError("Give a model and then some images: dndfnet-predict MODEL IMAGE_OR_FOLDER")
+    if options.out and Path(options.out).suffix not in _FORMAT_OF:
+        raise UserError(f"out={options.out} is not possible: it must end in .csv, .jsonl or .txt.")
+    if options.explain and not options.explain.endswith(".html"):
+        raise UserError(f"explain={options.explain} is not possible: it must end in .html.")
+    with _output(options.out) as write:
+        return _predict(given[0], [*map(Path, given[1:])], options, write)
 
+
+@contextmanager
+def _output(out: str | None) -> Iterator[Callable[[str], object]]:
+    if out:
+        with replacing(Path(out).expanduser()) as file:
+            yield lambda text: file.write(text.encode(errors="backslashreplace"))
+    else:
+        yield lambda text: text and log.info(text.removesuffix("\n"))
+
+
+def _predict(source: str, places: list[Path], options: _Options, write: Callable) -> int:
     import numpy as np
 
     from dndfnet.data.decoding.batches import in_requests
     from dndfnet.data.loading import load
     from dndfnet.data.sets import image_files
     from dndfnet.evaluation import exported
+    from dndfnet.reports.explanations import card, write_explanations
     from dndfnet.runtime.device import choose_device, prepare
 
-    images = image_files([Path(path) for path in paths[1:]])
+    images = image_files(places)
+    if options.explain and len(images) > _MOST_EXPLAINED:
+        raise UserError(
+            f"explain draws at most {_MOST_EXPLAINED} images, not {len(images):,}. Give fewer."
+        )
     device = choose_device(options.device)
     prepare(device, "float32")
-    model = exported.load(paths[0], device)
+    model = exported.load(source, device, options.paths)
     config = exported.config_of(model)
     if config.backbone.inputs:
-        raise UserError(f"{paths[0]} takes vectors, not images. Use dndfnet.load in Python.")
+        raise UserError(f"{source} takes vectors, not images. Use dndfnet.load in Python.")
+    if options.explain:
+        exported.require_forest(config, "explain")
+
+    heading, lines_of = FORMATS[options.format or _FORMAT_OF[Path(options.out or "_.txt").suffix]]
+    write(heading)
     data = config.data.model_copy(update={"loader": "torch", "workers": 0})
     requests = in_requests(np.arange(len(images)), config.train.micro_batch_size)
-    status = 0
+    status, cards = 0, []
     with load(images, requests, data, view="eval") as batches:
         for batch in batches:
             for image in batch.unreadable:
                 log.warning(f"{image.name} is unreadable: {image.reason}")
                 status = 1
-            if not len(batch.indices):
+            if not (files := [*map(images.name, batch.indices.tolist())]):
                 continue
-            probabilities = model(batch.images.to(device).permute(0, 3, 1, 2)).exp()
-            top = probabilities.sort(descending=True, stable=True)
-            for row, index in enumerate(batch.indices.tolist()):
-                log.info(images.name(index))
-                for share, label in zip(top.values[row, :5], top.indices[row, :5], strict=True):
-                    name, spelt = model.class_names[label], model.classes[label]
-                    log.info(f"  {share:6.1%}  {name if name == spelt else f'{name} ({spelt})'}")
+            pixels = batch.images.to(device).permute(0, 3, 1, 2)
+            ranked = model(pixels).exp().sort(descending=True, stable=True)
+            shares, labels = (each[:, : options.k].tolist() for each in ranked)
+            for row, file in enumerate(files):
+                top = zip(labels[row], shares[row], strict=True)
+                guesses = [Guess(model.classes[c], model.class_names[c], s) for c, s in top]
+                write(lines_of(file, guesses))
+            for row, why in enumerate(model.explain(pixels) if options.explain else ()):
+                cards.append(card(model, files[row], batch.images[row], why, options.k))
+    if options.explain:
+        write_explanations(Path(options.explain).expanduser(), cards, model.paths)
     return status

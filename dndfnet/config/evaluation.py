@@ -26,6 +26,7 @@ class EvalConfig(Settings):
     timm: str | None
     checkpoint: PositiveInt | None
     crops: Literal[1, 10]
+    paths: PositiveInt | None = None
     split: Literal["val", "holdout"] | None
     among: Literal["all", "present"] | None = None
     out: str | None

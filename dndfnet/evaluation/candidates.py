@@ -1,7 +1,7 @@
 """Something to score: a checkpoint, or a pretrained classifier, with the settings to do it by."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Candidate:
     build: Callable[[torch.device], Classifier]
     training: Training | None  # None for a timm classifier
     training_errors: dict[int, float] | None = None  # top-k, once `with_training_errors` has them
+    paths: int | None = None  # that each tree follows, if not all
 
     @classmethod
     def of(cls, saved: SavedRun, config: Config) -> "Candidate":
@@ -51,6 +52,12 @@ class Candidate:
         )
         digest = saved.checkpoint.digest
         return cls(saved.directory, config, saved.classes, digest, saved.network, training)
+
+    def following(self, paths: int | None) -> "Candidate":
+        """A softmax stays as it is, so that its stored results serve."""
+        if not paths or self.config.head != "forest":
+            return self
+        return replace(self, paths=paths, build=lambda on: self.build(on).follow_only(paths))
 
     @property
     def trained_with(self) -> Config:

@@ -22,6 +22,7 @@ from dndfnet.evaluation.candidates import Candidate
 from dndfnet.evaluation.ensemble import Ensemble
 from dndfnet.evaluation.examples import examples
 from dndfnet.evaluation.feature_store import NoRoomForFeatures, can_store, with_stored_features
+from dndfnet.evaluation.path_use import path_use
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.evaluation.results import Pass, Result
 from dndfnet.evaluation.scoring import score, warn_about_unreadable
@@ -118,7 +119,8 @@ def _task(candidate: Candidate, settings: EvalConfig, ranks: Ranks) -> _Task:
     places = config.data.root, config.data.val_root
     key = _key(candidate.digest, config.precision, data, places)
     step = f"step-{candidate.training.step:08d}" if candidate.training else "pretrained"
-    path = candidate.directory.eval / "results" / f"{step}_{split}_{settings.crops}crop_{key}.npz"
+    how = f"{settings.crops}crop" + (f"_{candidate.paths}paths" if candidate.paths else "")
+    path = candidate.directory.eval / "results" / f"{step}_{split}_{how}_{key}.npz"
     stored = None if settings.rescore else ranks.on_first(lambda: Result.read(path))
     try:
         images = open_images(config.data, split, candidate.classes)
@@ -239,6 +241,8 @@ def _score(task: _Task, settings: EvalConfig, ranks: Ranks, ensemble: Ensemble |
         circumstances=circumstances(ranks),
         assumptions=[*images.assumptions],
         among=None if among is None else int(among.sum()),
+        paths=candidate.paths,
+        path_use=path_use(network, config, samples, ranks.device, among) if ranks.is_first else {},
     )
     names = np.array([images.name(index) for index in range(len(images))])
     result = Result(about, names, images.labels, outcome)

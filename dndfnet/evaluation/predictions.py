@@ -58,7 +58,7 @@ def predict(
                 network, config, views.to(ranks.device), len(images.classes), watcher
             )
             heads, by_size = (
-                each.unflatten(0, (-1, crops)).mean(1).cpu().numpy() for each in votes[1:]
+                each.unflatten(0, (-1, crops)).mean(1).cpu().numpy() for each in votes
             )
             yield Block(batch.indices.numpy(), heads, by_size, batch.unreadable)
             scoring.reach(done, "scoring")
@@ -69,7 +69,7 @@ def block_votes(
     network: Classifier, config: Config, views: Tensor, classes: int, watcher: Watcher | None = None
 ) -> Votes:
     if not len(views):  # all were unreadable
-        shapes = (classes,), (len(network.heads), classes), (len(network.sizes), classes)
+        shapes = (len(network.heads), classes), (len(network.sizes), classes)
         return Votes(*(torch.zeros(0, *shape) for shape in shapes))
     with autocast(views.device, config.precision):
-        return network(views, watcher, config.train.micro_batch_size)
+        return network.all_votes(views, watcher, config.train.micro_batch_size)

@@ -37,6 +37,8 @@ class Pass:
     by_level: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # of each forest
     assumptions: list[str] = field(default_factory=list)  # about what the labels mean
     among: int | None = None  # how many classes could be predicted, if not all
+    paths: int | None = None  # that each tree followed, if not all
+    path_use: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

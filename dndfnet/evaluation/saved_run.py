@@ -20,8 +20,12 @@ from dndfnet.runtime.run_dir import RunDir
 
 
 def stored_tensors(module: nn.Module, within: str = "") -> dict[str, Tensor]:
-    """The tensors of the network, or of its part `within`, under their names in a checkpoint."""
-    return module.state_dict(prefix=f"network/{within}")
+    """The tensors of the network, or of its part `within`, under their names in a checkpoint.
+
+    They share the module's memory, so that a checkpoint can be loaded straight into them.
+    """
+    tensors = module.state_dict(prefix=f"network/{within}", keep_vars=True)
+    return {name: tensor.detach() for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)

@@ -96,22 +96,27 @@ class Search:
         stem = name.removesuffix(f"_seed-{first}")
         return {first: self.folder / name} | {s: self.folder / f"{stem}_seed-{s}" for s in others}
 
+    def is_finished(self) -> bool:
+        heads = self.plan.trials
+        return not any(map(self.unfinished, heads)) and all(
+            all(self._outcomes_of_seeds(head).values()) for head in heads
+        )
+
     def finished_runs(self) -> dict[str, list[Path]]:
         """Of each head's winner, less the seeds that failed to learn."""
-        unfinished = UserError(
-            f"The fair sweep in {self.folder} has not finished. Run its training command again."
-        )
-        if any(map(self.unfinished, self.plan.trials)):
-            raise unfinished
-        runs = {}
-        for head in self.plan.trials:
-            folders = self.folders_of_seeds(head).values()
-            outcomes = [self.outcome(self.run_of(head, folder)) for folder in folders]
-            if not all(outcomes):
-                raise unfinished
-            ended = zip(folders, filter(None, outcomes), strict=True)
-            runs[head] = [folder for folder, outcome in ended if not outcome.failure]
-        return runs
+        if not self.is_finished():
+            raise UserError(
+                f"The fair sweep in {self.folder} has not finished. Run its training command again."
+            )
+        ended = {head: self._outcomes_of_seeds(head).items() for head in self.plan.trials}
+        return {
+            head: [folder for folder, outcome in own if outcome and not outcome.failure]
+            for head, own in ended.items()
+        }
+
+    def _outcomes_of_seeds(self, head: str) -> dict[Path, Outcome | None]:
+        folders = self.folders_of_seeds(head).values()
+        return {folder: self.outcome(self.run_of(head, folder)) for folder in folders}
 
     def run_of(self, head: str, folder: Path) -> Trial:
         """The winner, as trained in one of its seeds' folders."""

@@ -8,9 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dndfnet.config.limits import MAX_DEPTH, MAX_TREES
+from dndfnet.forest.checks import checked_labels, require_choice, require_features, require_range
 from dndfnet.forest.fitting import fit_tree
 from dndfnet.forest.kernels import NEGLIGIBLE
 from dndfnet.forest.leaves import class_block_leaves, uniform_leaves
+from dndfnet.forest.routed import RoutedForest
 from dndfnet.forest.sharding import shard_by_class
 from dndfnet.forest.splits import Splits
 from dndfnet.forest.tree import Tree
@@ -54,16 +56,16 @@ class Forest(nn.Module):
     ) -> None:
         super().__init__()
         split_inputs = in_features if split_inputs is None else split_inputs
-        _require_range("in_features", in_features, 1)
-        _require_range("classes", classes, 1)
-        _require_range("trees", trees, 1, MAX_TREES)
-        _require_range("depth", depth, 1, MAX_DEPTH)
-        _require_range("split_inputs", split_inputs, 1, in_features)
-        _require_range("init_scale", init_scale, 0)
-        _require_range("floor", floor, 0, 0.5)
-        _require_choice("inputs_per", inputs_per, "node", "tree")
-        _require_choice("initial_leaves", initial_leaves, *_INITIAL_LEAVES)
-        _require_choice("kernel", kernel, "auto", "torch")
+        require_range("in_features", in_features, 1)
+        require_range("classes", classes, 1)
+        require_range("trees", trees, 1, MAX_TREES)
+        require_range("depth", depth, 1, MAX_DEPTH)
+        require_range("split_inputs", split_inputs, 1, in_features)
+        require_range("init_scale", init_scale, 0)
+        require_range("floor", floor, 0, 0.5)
+        require_choice("inputs_per", inputs_per, "node", "tree")
+        require_choice("initial_leaves", initial_leaves, *_INITIAL_LEAVES)
+        require_choice("kernel", kernel, "auto", "torch")
         self.in_features, self.classes, self.depth = in_features, classes, depth
         self.trees = nn.ModuleList(
             Tree(
@@ -84,12 +86,13 @@ class Forest(nn.Module):
         `tree` restricts either result to one tree.
         """
         trees = self._chosen(tree)
-        self._check(features, labels)
+        require_features(features, self.in_features)
         if labels is None:
             total = cast(Tensor, sum(one(features) for one in trees))
             return (total / len(trees)).clamp_min(NEGLIGIBLE).log()
+        labels = checked_labels(labels, len(features), self.classes)
         self._warn_about_uniform_leaves(trees)
-        return torch.stack([one.loss(features, labels.long()) for one in trees]).mean()
+        return torch.stack([one.loss(features, labels) for one in trees]).mean()
 
     def fit_leaves(
         self,
@@ -107,19 +110,24 @@ class Forest(nn.Module):
         end with the leaves fitted to the union.
         """
         trees = self._chosen(tree)
-        self._check(features, labels)
-        _require_range("iterations", iterations, 1)
+        require_features(features, self.in_features)
+        labels = checked_labels(labels, len(features), self.classes)
+        require_range("iterations", iterations, 1)
         if not features.isfinite().all():
             raise ValueError("features hold NaN or infinity; the leaves were left as they were")
-        shard = shard_by_class(features.detach(), labels.long(), self.classes, group)
+        shard = shard_by_class(features.detach(), labels, self.classes, group)
         if not shard.sum_over_ranks(labels.new_full((1,), len(labels), dtype=torch.int64)):
             raise ValueError("there are no samples; the leaves were left as they were")
         for one in trees:
             fit_tree(one, shard, iterations, reset)
 
+    def routed(self, paths: int = 16) -> RoutedForest:
+        """A copy for inference, which follows only the `paths` likeliest nodes of each level."""
+        return RoutedForest(self._chosen(None), paths)
+
     def routing(self, features: Tensor, tree: int) -> Tensor:
         """μ, [batch, leaves]. Leaf ℓ turns right at level k when bit k of ℓ is set."""
-        self._check(features, None)
+        require_features(features, self.in_features)
         return torch.cat(list(self._chosen(tree)[0].routing_blocks(features)))
 
     def leaf_distributions(self, tree: int) -> Tensor:
@@ -133,27 +141,8 @@ class Forest(nn.Module):
         trees = cast(list[Tree], list(self.trees))
         if tree is None:
             return trees
-        _require_range("tree", tree, 0, len(trees) - 1)
+        require_range("tree", tree, 0, len(trees) - 1)
         return [trees[tree]]
-
-    def _check(self, features: Tensor, labels: Tensor | None) -> None:
-        if features.ndim != 2 or features.shape[1] != self.in_features:
-            raise ValueError(
-                f"features must be [batch, {self.in_features}], not {list(features.shape)}"
-            )
-        if labels is None:
-            return
-        if labels.shape != features.shape[:1] or labels.is_floating_point():
-            raise ValueError(
-                f"labels must be {len(features)} class indices, "
-                f"not {labels.dtype} of shape {list(labels.shape)}"
-            )
-        in_range = ((labels >= 0) & (labels < self.classes)).all()
-        complaint = f"labels must lie between 0 and {self.classes - 1}"
-        if not labels.is_cpu:  # asking a GPU for the answer would stall every step
-            torch._assert_async(in_range, complaint)
-        elif not in_range:
-            raise ValueError(complaint)
 
     def _warn_about_uniform_leaves(self, trees: list[Tree]) -> None:
         for tree in set(trees) - self._trees_with_a_target if torch.is_grad_enabled() else ():
@@ -165,14 +154,3 @@ class Forest(nn.Module):
                     "fit_leaves first, or build the Forest with initial_leaves='class_blocks'",
                     stacklevel=2,
                 )
-
-
-def _require_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
-    if not low <= value <= high:
-        allowed = f"at least {low}" if high == float("inf") else f"between {low} and {high}"
-        raise ValueError(f"{name} must be {allowed}, not {value}")
-
-
-def _require_choice(name: str, value: str, *choices: str) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -1,11 +1,28 @@
 """Leaf distributions π, stored class-major as [classes, leaves]."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dndfnet.forest.kernels import NEGLIGIBLE
 
 CLASS_BLOCK_CONFIDENCE = 0.98
+
+
+class WideBuffers(nn.Module):
+    """`.half()` would round small probabilities to zero, so its buffers stay in float32."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        own = {id(buffer) for buffer in self.buffers(recurse=False) if buffer.is_floating_point()}
+
+        def sparing(tensor: Tensor) -> Tensor:
+            if id(tensor) in own and (converted := fn(tensor[:0])).element_size() < 4:
+                return tensor.to(converted.device, torch.float32)
+            return fn(tensor)
+
+        return super()._apply(sparing, recurse)
 
 
 def uniform_leaves(classes: int, depth: int) -> Tensor:

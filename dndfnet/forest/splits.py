@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dndfnet.forest.kernels import Kernels, plain
 from dndfnet.forest.kernels.choice import Spreading, Variant, kernels_for
+from dndfnet.forest.modes import is_recorded, is_traced
 from dndfnet.forest.products import add_linear_, linear
 
 _TENSOR_CORE_MULTIPLE = 8
@@ -78,6 +80,17 @@ class Splits(nn.Module):
     def kernels_for(self, tensor: Tensor, variant: Variant | None = None) -> Kernels:
         return kernels_for(tensor, self.kernel, variant or self.spreading)
 
+    def suits_the_cpu_kernels(self, features: Tensor) -> bool:
+        """Whether `kernels.cpu_sparse` may stand in for the products."""
+        usable = self.kernel == "auto" and self.weight.is_cpu and self.weight.dtype == torch.float32
+        return usable and not is_recorded(features, self.weight, self.bias)
+
+    @property
+    def packed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights, biases and mask, as `kernels.cpu_sparse` takes them."""
+        mask = torch.empty(0, 0, dtype=torch.uint8) if self.mask is None else self.mask
+        return self.weight, self.bias, mask
+
     def inputs(self, features: Tensor) -> Tensor:
         """The columns that `matrix` multiplies."""
         return _padded(self._chosen(features), 0, self._spare_columns)
@@ -100,8 +113,16 @@ class Splits(nn.Module):
         """f, [samples, nodes], under autograd."""
         weight: Tensor = self.weight
         if self.mask is not None:
-            weight = plain.expand(weight, self.mask, self.in_features)
+            expand = plain.spread if is_traced() else plain.expand
+            weight = expand(weight, self.mask, self.in_features)
         return nn.functional.linear(self._chosen(features).to(weight.dtype), weight, self.bias)
+
+    def at(self, features: Tensor, nodes: Tensor) -> Tensor:
+        """f of only some nodes for each sample, whose numbers `nodes` holds as [samples, k]."""
+        weight = self.weight[nodes]
+        if self.mask is not None:
+            weight = plain.spread(weight, self.mask[nodes], self.in_features)
+        return (weight * self._chosen(features)[:, None].to(weight.dtype)).sum(2) + self.bias[nodes]
 
     def weight_gradient(self, logit_gradient: Tensor, inputs: Tensor) -> Tensor | None:
         """∂L/∂weight, or None inside `held`, which collects it instead."""
@@ -125,6 +146,12 @@ class Splits(nn.Module):
                 self.weight.grad = self._gather(self._held_gradient)
         finally:
             self._is_held, self._held_matrix, self._held_gradient = False, None, None
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Weight averaging writes into a state dict's tensors, and would round these to others.
+        for name, choice in () if keep_vars else self.named_buffers():
+            destination[prefix + name] = choice.clone()
 
     @property
     def _width(self) -> int:

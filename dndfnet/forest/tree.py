@@ -1,22 +1,27 @@
 """One tree: its splits, its leaves, and its log-loss with the gradient written by hand."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dndfnet.forest.kernels import BLOCK_ELEMENTS, Kernels, plain
 from dndfnet.forest.kernels.choice import Walking, warm_up
+from dndfnet.forest.leaves import WideBuffers
+from dndfnet.forest.modes import is_recorded
 from dndfnet.forest.products import linear
 from dndfnet.forest.splits import Splits
+
+# For more samples, spreading the weights to a dense matrix first is faster.
+_MOST_SAMPLES_WITHOUT_A_MATRIX = 4
 
 # Is shown each block's f and μ, to keep statistics without a second pass.
 Watcher = Callable[["Tree", Tensor, Tensor], None]
 
 
-class Tree(nn.Module):
+class Tree(WideBuffers):
     leaves: Tensor  # π, class-major: [classes, leaves]
 
     def __init__(self, splits: Splits, leaves: Tensor, floor: float) -> None:
@@ -52,14 +57,25 @@ class Tree(nn.Module):
         """f, in the precision of autocast if that is on."""
         return linear(inputs.to(matrix.dtype), matrix, self.splits.offsets())
 
+    def logit_blocks(self, features: Tensor) -> Iterator[Tensor]:
+        """f for one block of samples after another, outside autograd."""
+        splits = self.splits
+        few = splits.mask is not None and len(features) <= _MOST_SAMPLES_WITHOUT_A_MATRIX
+        if few and splits.suits_the_cpu_kernels(features):
+            from dndfnet.forest.kernels import cpu_sparse
+
+            yield cpu_sparse.logits(features, *splits.packed)
+            return
+        matrix = splits.matrix()
+        for block in features.split(max(1, BLOCK_ELEMENTS // self.leaves.shape[1])):
+            yield self.logits(splits.inputs(block), matrix)
+
     def routing_blocks(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
         """μ for one block of samples after another, never in less than float32."""
-        if torch.is_grad_enabled():
+        if is_recorded(features, self.splits.weight, self.splits.bias):
             yield plain.route(self.splits(features).to(self.leaves.dtype))
             return
-        matrix = self.splits.matrix()
-        for block in features.split(max(1, BLOCK_ELEMENTS // self.leaves.shape[1])):
-            logits = self.logits(self.splits.inputs(block), matrix)
+        for logits in self.logit_blocks(features):
             mu = self.kernels.route(logits)
             if watcher:
                 watcher(self, logits[:, : mu.shape[1] - 1], mu)
@@ -78,17 +94,6 @@ class Tree(nn.Module):
         splits = self.splits
         inputs = splits.inputs(features)
         return _LogLoss.apply(inputs, splits.weight, splits.bias, self, labels)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `.half()` would round small probabilities to zero, so leaves follow it only in device.
-        leaves = self.leaves
-
-        def sparing_leaves(tensor: Tensor) -> Tensor:
-            if tensor is leaves and (converted := fn(tensor[:0])).element_size() < 4:
-                return tensor.to(converted.device, torch.float32)
-            return fn(tensor)
-
-        return super()._apply(sparing_leaves, recurse)
 
 
 class _LogLoss(torch.autograd.Function):
@@ -118,7 +123,7 @@ class _LogLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, gradient, weight = ctx.saved_tensors
-        scale = upstream / len(inputs)
+        scale = upstream / max(len(inputs), 1)
         for_inputs = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
             for_inputs = linear(gradient, ctx.splits.matrix(weight).to(gradient.dtype).T) * scale

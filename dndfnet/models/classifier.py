@@ -3,19 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple, cast
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from dndfnet.forest.tree import Tree, Watcher
-from dndfnet.models.heads import Head
+from dndfnet.models.heads import ForestHead, Head, RoutedHead
 
 
 class Votes(NamedTuple):
     """Class probabilities."""
 
-    prediction: Tensor  # [samples, classes]
     heads: Tensor  # [samples, heads, classes]
     by_size: Tensor  # [samples, sizes, classes]: the prediction from each head's first voters
 
@@ -28,7 +27,12 @@ class Classifier(nn.Module, ABC):
     def features(self, images: Tensor) -> list[Tensor]:
         """The input of each head, from images of [n, height, width, 3] grey levels."""
 
-    def forward(
+    def forward(self, samples: Tensor) -> Tensor:
+        """The prediction, as class probabilities."""
+        inputs = zip(self.heads, self.features(samples), strict=True)
+        return self._vote([head(features) for head, features in inputs])
+
+    def all_votes(
         self, samples: Tensor, watcher: Watcher | None = None, at_a_time: int | None = None
     ) -> Votes:
         """The backbone takes `at_a_time` samples, and the heads take all of them at once."""
@@ -43,7 +47,17 @@ class Classifier(nn.Module, ABC):
                     kept.append(mean)
             heads.append(mean)
             partial.append(torch.stack(kept, 1) if kept else mean[:, None][:, :0])
-        return Votes(self._vote(heads), torch.stack(heads, 1), self._vote(partial))
+        return Votes(torch.stack(heads, 1), self._vote(partial))
+
+    def follow_only(self, paths: int) -> Self:
+        """Make each forest a routed one. Only one at a time is in memory twice."""
+        for number in range(len(self.classifiers)):
+            head = self.classifiers[number]
+            if isinstance(head, ForestHead):
+                self.classifiers[number] = RoutedHead(head, paths)
+            elif isinstance(head, RoutedHead):
+                head.forest.paths = paths
+        return self
 
     def _vote(self, of_heads: list[Tensor]) -> Tensor:
         weighted = (vote * each for vote, each in zip(self.votes, of_heads, strict=True) if vote)

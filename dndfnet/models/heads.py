@@ -23,6 +23,10 @@ class Head(nn.Module, ABC):
     description: str  # for the log
     sizes: Sequence[int] = ()  # numbers of voters with which the error is also reported
 
+    def forward(self, features: Tensor) -> Tensor:
+        """Class probabilities, [samples, classes]."""
+        return torch.stack(list(self.members(features))).mean(0)
+
     @abstractmethod
     def members(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
         """The class probabilities of each voter. The head predicts their mean."""
@@ -125,6 +129,9 @@ class ForestHead(Head):
     def active_trees(self) -> list[Tree]:
         return [self.trees[self.drawn]] if self.draws_one_tree else self.trees
 
+    def forward(self, features: Tensor) -> Tensor:
+        return self.forest(features).exp()
+
     def members(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
         return (tree(features, watcher) for tree in self.trees)
 
@@ -153,6 +160,27 @@ class ForestHead(Head):
             for tree in self.active_trees:
                 cast(Tensor, tree.splits.weight.grad).mul_(self.level_rates[:, None])
                 cast(Tensor, tree.splits.bias.grad).mul_(self.level_rates)
+
+
+class RoutedHead(Head):
+    """A trained forest that follows only its likeliest paths."""
+
+    def __init__(self, head: ForestHead, paths: int) -> None:
+        super().__init__()
+        self.sizes = head.sizes
+        self.forest = head.forest.routed(paths)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.forest(features).exp()
+
+    def members(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
+        return (tree(features, self.forest.paths)[0] for tree in self.forest.trees)
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        raise TypeError("a routed forest cannot be trained")
+
+    def active_parts(self) -> dict[str, Tensor]:
+        return {}
 
 
 # Each is built from its width, the number of classes, and the group of settings of its name.

@@ -3,18 +3,26 @@
 import torch
 from torch import Tensor, nn
 
+from dndfnet.forest.modes import is_traced
 from dndfnet.models.googlenet import caffe_xavier, convolution
 
 
 def _pool_to_4x4(maps: Tensor) -> Tensor:
     if maps.shape[2:] == (14, 14):  # 224-pixel input, where the published window fits
         return nn.functional.avg_pool2d(maps, 5, stride=3)
-    if not torch.are_deterministic_algorithms_enabled():
+    if not (torch.are_deterministic_algorithms_enabled() or is_traced()):
         return nn.functional.adaptive_avg_pool2d(maps, 4)
-    # The same as a product, since that pool's gradient is summed in no fixed order on a GPU.
-    each_pixel = torch.eye(maps[0, 0].numel(), dtype=maps.dtype, device=maps.device)
-    shares = nn.functional.adaptive_avg_pool2d(each_pixel.view(-1, *maps.shape[2:]), 4)
-    return torch.tensordot(maps.flatten(2), shares, dims=1)
+    # The same as products. ONNX lacks that pool, and a GPU sums its gradient in no fixed order.
+    rows, columns = (_pooling_matrix(side, maps) for side in maps.shape[2:])
+    return rows @ maps @ columns.T
+
+
+def _pooling_matrix(side: int, like: Tensor) -> Tensor:
+    """[4, side]: each pixel's share in the four windows of an adaptive pool."""
+    pixels, windows = (torch.arange(n, device=like.device) for n in (side, 4))
+    first, end = windows[:, None] * side // 4, (windows[:, None] * side + side + 3) // 4
+    inside = ((pixels >= first) & (pixels < end)).to(like.dtype)
+    return inside / inside.sum(1, keepdim=True)
 
 
 class Neck(nn.Module):

@@ -85,7 +85,8 @@ class Network(Classifier):
 
     def raw_features(self, images: Tensor) -> list[Tensor]:
         # One image has no batch statistics, so it is normalised by the running ones.
-        with _switched_off("training", self.training_norms() if len(images) == 1 else []):
+        alone = self.training and len(images) == 1
+        with _switched_off("training", self.training_norms() if alone else []):
             tapped = self._tapped(images)
             return [neck(tapped[self._taps_of(head)]) for head, neck in enumerate(self.necks)]
 

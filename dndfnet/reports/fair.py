@@ -24,7 +24,7 @@ def write_fair_report(
     folder: Path, search: Search, winners: Sequence[Runs], names: Sequence[str]
 ) -> tuple[Report, list[Table]]:
     ours, theirs = sides = sides_of(winners, names)
-    report = what_was_scored(ours.runs) | {
+    report = what_was_scored(ours.runs, theirs.runs) | {
         "format_version": FORMAT_VERSION,
         "holdout_per_class": search.plan.holdout_per_class,
         "chosen": {side.runs.head: _chosen(search, side) for side in sides},

@@ -1,17 +1,20 @@
-"""The paper's figures 3, 4 and 5, the losses, a reliability diagram, and error against trees."""
+"""The paper's figures 3, 4 and 5, the losses, calibration, and error by trees and by paths."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from dndfnet.data.finding.class_names import class_names
 from dndfnet.evaluation.entries import Runs
 from dndfnet.evaluation.tally import head_names
 from dndfnet.reports.curves import TRAINING_LOSS, Curve, History, history
 from dndfnet.reports.sides import Side
 from dndfnet.reports.style import COLOURS, Picture, add_legend, picture, styled
+from dndfnet.reports.tree_figure import tree_figure
 
 _FEWEST_IN_A_BIN = 5
 _DOTTED = {"linestyle": ":", "markerfacecolor": "white"}
@@ -78,6 +81,12 @@ def report_figures(sides: Sequence[Side], in_detail: bool = True) -> list[Pictur
                 lambda axes: _by_trees(axes, forest[0], k),
             ),
         }
+    use = forest[0].runs.member_results[0].about.path_use if forest else {}
+    if len(use.get("by_paths", ())) > 1:
+        drawings["error_by_paths"] = (
+            f"Error when each tree follows only a few paths, on {use['samples']:,} of the {unit}.",
+            lambda axes: _by_paths(axes, use["by_paths"], k),
+        )
     pictures = []
     for name, (caption, draw) in drawings.items():
         with styled() as figure:
@@ -85,6 +94,8 @@ def report_figures(sides: Sequence[Side], in_detail: bool = True) -> list[Pictur
             if axes.has_data():
                 add_legend(figure)
                 pictures.append(picture(name, caption, figure))
+    if use:
+        pictures.append(tree_figure(use, class_names(forest[0].runs.first.classes), unit))
     return pictures
 
 
@@ -151,3 +162,14 @@ def _by_trees(axes: Axes, series: _Series, k: int) -> None:
     Curve.of(by_size, "error").draw(axes, series.label, color=series.colour)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="Trees in each forest", ylabel=f"Top-{k} error (%)", ylim=(0, None))
+
+
+def _by_paths(axes: Axes, points: Sequence[dict[str, Any]], k: int) -> None:
+    *few, exact = (point[f"top{k}_error"] for point in points)
+    counts = [point["paths"] for point in points[:-1]]
+    axes.semilogx(counts, few, "o-", gid="The likeliest paths", clip_on=False)
+    axes.axhline(exact, color="grey", linewidth=0.8, linestyle="--", gid="The exact sum")
+    axes.set_xticks(counts, [*map(str, counts)])
+    axes.minorticks_off()
+    axes.set(xlabel="Paths through each tree", ylabel=f"Top-{k} error (%)")
+    axes.set_ylim(0, 1.1 * max(*few, exact) or 1)

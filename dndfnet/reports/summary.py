@@ -25,7 +25,7 @@ Report = dict[str, Any]
 def summarize(run: Entry, baseline: Entry | None, names: Sequence[str] = ()) -> Report:
     ours, *others = sides_of([run, baseline] if baseline else [run], names)
     report = {
-        **what_was_scored(run),
+        **what_was_scored(run, *(side.runs for side in others)),
         **_side(run, ours),
         "baseline": baseline and _side(baseline, others[0]),
         "comparison": baseline and compare_entries(run, baseline, ours, others[0]),
@@ -34,11 +34,14 @@ def summarize(run: Entry, baseline: Entry | None, names: Sequence[str] = ()) -> 
     return {"verdict": verdict(report), **report}
 
 
-def what_was_scored(runs: Runs) -> Report:
+def what_was_scored(runs: Runs, *others: Runs) -> Report:
     """The samples, and the published figures that the errors may or may not stand beside."""
     config, result = runs.first.config, runs.member_results[0]
     benchmark = published.benchmark_of(config)
     reasons = obstacles(result, benchmark, config.unit)
+    paths = max(member.paths or 0 for side in (runs, *others) for member in side.members)
+    if paths:
+        reasons.append(f"each tree followed only its likeliest paths (paths={paths})")
     return {
         "format_version": FORMAT_VERSION,
         "images": len(result.labels),
@@ -46,6 +49,7 @@ def what_was_scored(runs: Runs) -> Report:
         "classes": len(result.about.classes),
         "split": result.about.split,
         "crops": result.about.crops,
+        "paths": paths or None,
         "fingerprint": result.about.fingerprint,
         "decided_by": f"top{runs.k}_error",
         "among": result.about.among or len(result.about.classes),
@@ -114,6 +118,7 @@ def _member(candidate: Candidate, result: Result) -> dict[str, Any]:
         "pretraining": pretraining,
         "leaves_in_use": result.about.leaves_in_use,
         "by_level": result.about.by_level,
+        "by_paths": result.about.path_use.get("by_paths", []),
         "scored": result.about.circumstances | {"precision": candidate.config.precision},
         **{f"train_top{k}_error": error for k, error in (candidate.training_errors or {}).items()},
         "config": candidate.trained_with.model_dump(mode="json"),

@@ -186,7 +186,8 @@ def _verdict(
         sentences += cautions.unfinished(*sides)
     if left_out:
         sentences.append(f"Some runs were not scored: {', '.join(left_out)}.")
-    return " ".join([*sentences, against_paper(what_was_scored(side.runs), members(side.runs))])
+    scored = what_was_scored(side.runs, *(each.runs for each in (*sides, control) if each))
+    return " ".join([*sentences, against_paper(scored, members(side.runs))])
 
 
 def _settings_table(report: Report, k: int) -> Table:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,16 +82,8 @@ class Table:
         )
 
     def csv(self) -> str:
-        def inert(value: Any) -> Any:
-            formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-            return f"'{value}" if formula else value
-
-        file, records = io.StringIO(), self.records()
-        # Quoted, so that a spreadsheet that splits at semicolons finds no formula after one.
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(records[0])
-        writer.writerows(map(inert, record.values()) for record in records)
-        return file.getvalue()
+        records = self.records()
+        return csv_lines([[*records[0]], *(record.values() for record in records)])
 
     def markdown(self) -> str:
         def line(cells: Sequence[Cell]) -> str:
@@ -109,6 +101,17 @@ class Table:
         alignment = "".join("r" if right else "l" for right in self.numeric)
         opening = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", line(self.columns), r"\hline"]
         return "\n".join([*opening, *map(line, self.rows), r"\hline", r"\end{tabular}", ""])
+
+
+def csv_lines(rows: Iterable[Iterable[Any]]) -> str:
+    def inert(value: Any) -> Any:
+        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if formula else value
+
+    file = io.StringIO()
+    # Quoted, so that a spreadsheet that splits at semicolons finds no formula after one.
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, row) for row in rows)
+    return file.getvalue()
 
 
 def markdown_text(text: str) -> str:

@@ -1,21 +1,20 @@
 """A report's files."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import yaml
 
 from dndfnet.data.finding.class_names import class_names
 from dndfnet.evaluation.entries import Entry
 from dndfnet.files import write_bytes, write_json, write_text
 from dndfnet.reports.figures import report_figures
+from dndfnet.reports.pages import render
 from dndfnet.reports.sides import sides_of
 from dndfnet.reports.style import Picture
 from dndfnet.reports.summary import FORMAT_VERSION, Report, summarize
-from dndfnet.reports.table import Estimate, Table, display, markdown_text
+from dndfnet.reports.table import Table, markdown_text
 from dndfnet.reports.tables import report_tables, sides
 
 # What an earlier report in the same folder may have left, and this one may lack.
@@ -36,6 +35,8 @@ _OPTIONAL_FIGURES = (
     "split_outputs",
     "leaf_entropy",
     "error_by_trees",
+    "error_by_paths",
+    "tree_top",
 )
 
 
@@ -89,13 +90,8 @@ def write_outputs(
 
     opening = [f"# {markdown_text(title)}\n", f"{markdown_text(report['verdict'])}\n"]
     write_text(folder / "report.md", "\n".join(opening + [t.markdown() for t in tables.values()]))
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("dndfnet.reports", "."), autoescape=True, trim_blocks=True
-    )
-    templates.filters |= {"display": display, "base64": lambda b: base64.b64encode(b).decode()}
-    templates.tests |= {"estimate": lambda cell: isinstance(cell, Estimate)}
-    html = templates.get_template("report.html").render(
-        title=title, report=report, tables=tables, pictures=pictures, **page
+    html = render(
+        "report.html", title=title, report=report, tables=tables, pictures=pictures, **page
     )
     write_text(folder / "report.html", html)
     write_json(folder / "report.json", report)  # last: it marks the report as whole

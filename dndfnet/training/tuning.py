@@ -78,14 +78,16 @@ class Tuner:
             if Path(config.run_dir).name in waiting:
                 self._train(config)
         # Whichever job finds a head's trials complete trains its seeds, so that none waits.
-        complete = [self._train_seeds(head) for head in self.trials]
-        return all(complete)
+        for head in self.trials:
+            self._train_seeds(head)
+        # Asked afresh, since another job may have finished what this one had to leave to it.
+        return on_first(search.is_finished)
 
-    def _train_seeds(self, head: str) -> bool:
+    def _train_seeds(self, head: str) -> None:
         search, on_first = self.search, self.ranks.on_first
         if waiting := on_first(partial(search.unfinished, head)):
             log.info(f"{len(waiting)} trials of the {head} are left to other jobs.")
-            return False
+            return
         winner = on_first(partial(search.winner, head))
         chosen = " ".join(f"{key}={as_typed(value)}" for key, value in winner.settings.items())
         log.info(f"\nThe {head}'s best trial on the hold-out has {chosen or 'the only settings'}.")
@@ -93,7 +95,6 @@ class Tuner:
             log.warning(f"That is the {edge} {key} that was tried.")
 
         config = next(c for c in self.trials[head] if Path(c.run_dir).name == winner.name)
-        complete = True
         for seed, folder in on_first(partial(search.folders_of_seeds, head)).items():
             of_seed = config.model_copy(update={"seed": seed, "run_dir": str(folder)})
             run = on_first(partial(search.run_of, head, folder))
@@ -102,8 +103,6 @@ class Tuner:
                     self._train(of_seed)
             except RunIsBusy:
                 log.info(f"Another job is training {folder.name}.")
-                complete = False
-        return complete
 
     def _train(self, config: Config) -> None:
         if self.ranks.any(self.stop.is_set())[0]:

@@ -1,9 +1,7 @@
-"""eval.py's numbers against the same models applied by hand, and the models that users keep."""
+"""eval.py's numbers against the same models applied by hand."""
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,49 +9,22 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors import safe_open
 from torchvision.transforms import v2
 
 import dndfnet
 from dndfnet.data.finding.class_names import imagenet_classes
-from dndfnet.evaluation.examples import likeliest_path
+from dndfnet.evaluation.results import Result
 from tests.data.layout_writers import LAYOUTS, small_set
+from tests.evaluation.helpers import probabilities, validation
 from tests.helpers import (
     SMALL,
     checkpoints,
-    command,
     metrics,
     refusal,
     report,
     succeed,
     write_class_folders,
 )
-
-
-@pytest.fixture(scope="module")
-def trained(small, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    for name, overrides in {
-        "forest": ["checkpoint.every_steps=3", "forest.inputs_per=node"],
-        "reseeded": ["seed=1", "forest.inputs_per=node", "train.micro_batch_size=1"],
-        "softmax": ["head=softmax", "network.predict=last"],
-    }.items():
-        succeed("train", *small, *overrides, f"run_dir={folder / name}")
-    return folder
-
-
-@pytest.fixture
-def runs(trained, tmp_path):
-    return shutil.copytree(trained, tmp_path / "runs")
-
-
-def validation(pictures):
-    files = sorted(pictures.glob("val/*/*.png"))
-    return files, torch.tensor([int(file.name[0]) for file in files])
-
-
-def probabilities(model, files):
-    return model(torch.stack([model.preprocess(Image.open(file)) for file in files])).exp()
 
 
 def assert_scores(found, expected, labels):
@@ -128,7 +99,9 @@ def test_a_baseline_is_scored_once_and_compared_without_the_images(runs, picture
     assert succeed("eval", *pair).count("Scoring") == 2
     first = report(runs / "forest")
     assert first["baseline"]["log_loss"] == report(runs / "softmax")["log_loss"]
-    assert set(first["comparison"]["settings"]) == {"head", "network.predict"}
+    users = {key: each["used_by"] for key, each in first["comparison"]["settings"].items()}
+    assert {key for key in users if len(users[key]) == 2} == {"head", "network.predict"}
+    assert (users["forest.depth"], users["softmax.lr_multiplier"]) == (["run"], ["baseline"])
     assert first["comparison"]["means"] is not None
     shutil.rmtree(data)
     assert "Scoring" not in succeed("eval", *pair)
@@ -181,13 +154,17 @@ def test_every_layout_gives_the_same_report(tmp_path):
     run, first = tmp_path / "run", next(iter(roots.values()))
     succeed("train", *SMALL, f"data.root={first}", f"run_dir={run}")
     succeed("data", "pack", f"data.root={first}", f"out={tmp_path}/pack")
-    found = []
+    found, assuming = [], []
     for root in [*roots.values(), tmp_path / "pack"]:
         assert "Scoring" in succeed("eval", f"run={run}", f"data.root={root}")
         found.append(report(run))
         del found[-1]["runs"][0]["scored"]
+        for assumption in found[-1].pop("assumptions"):
+            assuming.append(root.name)
+            found[-1]["verdict"] = found[-1]["verdict"].replace(f" {assumption}", "")
+    assert assuming == ["webdataset"]  # whose labels are only numbers
     assert len(found) > 8
-    assert all(each == found[0] for each in found)
+    assert found[1:] == found[:-1]
 
 
 def test_a_timm_classifier_scores_as_through_its_own_transform(tmp_path, monkeypatch):
@@ -208,40 +185,34 @@ def test_a_timm_classifier_scores_as_through_its_own_transform(tmp_path, monkeyp
     assert report("runs/timm_test_resnet")["runs"][0]["pretraining"]
 
 
-def test_the_likeliest_path_multiplies_out_to_its_leaf():
-    torch.manual_seed(0)
-    forest, features = dndfnet.Forest(4, 3, trees=1, depth=5, init_scale=3), torch.randn(1, 4)
-    path = likeliest_path(forest.trees[0], forest.trees[0].splits(features)[0].detach())
-    mu = forest.routing(features, 0)[0].detach()
-    assert path["leaf"] == mu.argmax()
-    assert np.prod([share for _, share in path["turns"]]) == pytest.approx(
-        mu.max().item(), rel=1e-4
-    )
+def test_results_on_paths_are_marked_and_kept_apart(runs, pictures):
+    run, (files, labels) = runs / "forest", validation(pictures)
+    pair = [f"run={run}", f"baseline={runs / 'softmax'}"]
+    succeed("eval", *pair)
+    exact = report(run)
+    assert succeed("eval", *pair, "paths=1").count("Scoring") == 1
+    routed = report(run)
+    assert_scores(routed, probabilities(dndfnet.load(run, paths=1), files), labels)
+    assert routed["log_loss"] != exact["log_loss"]
+    assert (exact["paths"], routed["paths"]) == (None, 1) and "paths=1" in routed["verdict"]
+    assert exact["runs"][0]["by_paths"] == [
+        {"paths": each["paths"], **{key: each[key] for key in ("top1_error", "top5_error")}}
+        for each in (routed, exact)
+    ]
+    assert "Scoring" not in succeed("eval", *pair)
+    assert report(run) == exact
+    assert "needs a forest" in refusal("eval", f"run={runs / 'softmax'}", "paths=4")
 
 
-def test_an_exported_model_predicts_as_the_run_in_a_fresh_process(runs, pictures, tmp_path):
-    out, (files, _) = tmp_path / "kept" / "model.safetensors", validation(pictures)
-    succeed("export", f"run={runs / 'forest'}", f"out={out}")
-    expected = probabilities(dndfnet.load(runs / "forest"), files)
-    shutil.rmtree(runs)
-    with safe_open(out, "pt") as file:
-        assert not [name for name in list(file.keys()) if "momentum" in name or "online" in name]
-    program = (
-        "import sys, json, torch, dndfnet; from PIL import Image; m = dndfnet.load(sys.argv[1]);"
-        "x = torch.stack([m.preprocess(Image.open(f)) for f in sys.argv[2:]]);"
-        "print(json.dumps([m.class_names, m(x / 255).exp().tolist()]))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", program, out, *files], cwd=out.parent)
-    names, found = json.loads(output)
-    assert names == ["blue", "green", "red"]
-    torch.testing.assert_close(torch.tensor(found), expected)
-
-    (broken := tmp_path / "broken.jpg").write_bytes(b"")
-    outcome = command("predict", out, pictures / "val", broken)
-    assert outcome.status == 1
-    assert "broken.jpg is unreadable" in outcome.output
-    for file, row in zip(files, expected, strict=True):
-        assert f"{file}\n  {row.max():6.1%}  {names[row.argmax()]}" in outcome.output
-
-    out.write_bytes(out.read_bytes()[:-100])
-    assert "Export it again" in refusal("predict", out, files[0])
+def test_the_picture_of_a_tree_shows_where_each_class_goes(runs, pictures):
+    succeed("eval", f"run={runs / 'forest'}")
+    assert (runs / "forest/eval/figures/tree_top.png").exists()
+    model, (files, labels) = dndfnet.load(runs / "forest"), validation(pictures)
+    features = model.features(torch.stack([model.preprocess(Image.open(f)) for f in files]))
+    mu = model.network.heads[-1].forest.routing(features[-1], 0)
+    (stored,) = (runs / "forest/eval/results").iterdir()
+    node = Result.read(stored).about.path_use["top_levels"][2][1]  # right, and then left
+    mass = mu[:, [1, 5]].sum(1)
+    assert node["share"] == pytest.approx(mass.mean().item(), rel=1e-4)
+    expected = {c: (mass[labels == c].sum() / mass.sum()).item() for c in range(3)}
+    assert dict(node["classes"]) == pytest.approx(expected, rel=1e-4)

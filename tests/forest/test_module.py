@@ -3,12 +3,15 @@
 import copy
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
+import timm.utils
 import torch
 
 from dndfnet import Forest
+from dndfnet.forest.splits import Splits
 
 
 @pytest.fixture
@@ -162,3 +165,47 @@ def test_importing_the_forest_loads_none_of_the_harness():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "torch" in loaded
     assert not {"hydra", "omegaconf", "wandb", "nvidia.dali", "timm"} & set(loaded)
+
+
+@pytest.mark.parametrize("inputs_per", ["node", "tree"])
+@pytest.mark.parametrize("average", ["ModelEmaV2", "ModelEmaV3"])
+def test_averaging_an_unchanged_forest_changes_nothing(batch, inputs_per, average):
+    forest = Forest(300, 4, 2, 4, 100, inputs_per=inputs_per)
+    features, averaged = torch.randn(24, 300), getattr(timm.utils, average)(forest, decay=0.999)
+    for _ in range(5):
+        averaged.update(forest)
+    torch.testing.assert_close(averaged.module(features), forest(features))
+
+
+def test_no_samples_give_zero_gradients(batch, kernel, device):
+    forest = small(kernel=kernel).to(device)
+    forest(*(each[:0].to(device) for each in batch)).backward()
+    assert not any(parameter.grad.any() for parameter in forest.parameters())
+
+
+def test_bytes_can_label_256_classes():
+    forest, features, labels = Forest(5, 256, 1, 3), torch.randn(3, 5), torch.tensor([0, 7, 255])
+    forest.fit_leaves(features, labels.byte())
+    assert forest(features, labels.byte()) == forest(features, labels)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize(("inputs_per", "grad_mode"), [("node", False), ("tree", True)])
+def test_torch_export_keeps_the_predictions_at_any_batch_size(batch, inputs_per, grad_mode, routed):
+    forest, (features, _) = small(inputs_per=inputs_per, trees=2), batch
+    module = forest.routed(2) if routed else forest
+    with torch.set_grad_enabled(grad_mode):
+        shapes = ({0: torch.export.Dim("n")},)
+        program = torch.export.export(module, (features[:3],), dynamic_shapes=shapes).module()
+    for rows in (features, features[:1]):
+        torch.testing.assert_close(program(rows), module(rows))
+
+
+@pytest.mark.parametrize("samples", [1, 4, 24])
+def test_autograd_is_used_only_for_what_requires_a_gradient(batch, samples):
+    forest, features = small().requires_grad_(False), batch[0][:samples]
+    with mock.patch.object(Splits, "forward", side_effect=AssertionError):
+        fast = forest(features)
+    recorded = forest(features.requires_grad_())
+    torch.testing.assert_close(fast, recorded)
+    assert torch.autograd.grad(recorded[0, 0], features)[0].any()

@@ -68,9 +68,9 @@ def kernels_for(tensor: Tensor, kernel: str, variant: Variant) -> Kernels:
     if kernel != "auto" or tensor.dtype != torch.float32:
         return plain
     if tensor.is_cpu:
-        from dndfnet.forest.kernels import fused
+        from dndfnet.forest.kernels import cpu
 
-        return fused
+        return cpu
     return _gpu_kernels(tensor.device, variant) if tensor.is_cuda else plain
 
 

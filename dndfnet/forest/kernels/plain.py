@@ -12,28 +12,28 @@ def _blocks(rows: int, width: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-def _flush(probability: Tensor) -> Tensor:
+def flush(probability: Tensor) -> Tensor:
     return threshold(probability, NEGLIGIBLE, 0.0)
 
 
 def _decisions(logits: Tensor) -> tuple[Tensor, Tensor]:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     # A second sigmoid, because 1 − d rounds to zero in float32 from a logit of 17.
-    return _flush(torch.sigmoid(logits)), _flush(torch.sigmoid(-logits))
+    return flush(torch.sigmoid(logits)), flush(torch.sigmoid(-logits))
 
 
 def _descend(left: Tensor, right: Tensor) -> Tensor:
-    mu = left.new_ones(len(left), 1)
+    mu = torch.ones_like(left[:, :1])
     while 2 * (width := mu.shape[1]) - 1 <= left.shape[1]:
         level = slice(width - 1, 2 * width - 1)
-        mu = _flush(torch.cat([mu * left[:, level], mu * right[:, level]], dim=1))
+        mu = flush(torch.cat([mu * left[:, level], mu * right[:, level]], dim=1))
     return mu
 
 
 def _responsibilities(mu: Tensor, labels: Tensor, leaves: Tensor) -> tuple[Tensor, Tensor]:
     joint = leaves.index_select(0, labels).mul_(mu)
     probability = joint.sum(1, keepdim=True).clamp_min(NEGLIGIBLE)
-    return _flush(joint.div_(probability)), probability[:, 0]
+    return flush(joint.div_(probability)), probability[:, 0]
 
 
 def route(logits: Tensor) -> Tensor:
@@ -73,8 +73,15 @@ def pack(chosen: Tensor) -> Tensor:
 
 
 def _unpack(mask: Tensor, in_features: int) -> Tensor:
-    bits = 1 << torch.arange(8, dtype=torch.uint8, device=mask.device)
-    return (mask[:, :, None] & bits).flatten(1)[:, :in_features].bool()
+    bits = (2 ** torch.arange(8, device=mask.device)).to(torch.uint8)
+    return (mask[..., None] & bits).flatten(-2)[..., :in_features].bool()
+
+
+def spread(weight: Tensor, mask: Tensor, in_features: int) -> Tensor:
+    """`expand` for any leading dimensions, in operations that ONNX has. It takes more memory."""
+    chosen = _unpack(mask, in_features)
+    places = (chosen.long().cumsum(-1) - 1).clamp_min(0)
+    return weight.gather(-1, places) * chosen
 
 
 def expand(weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:

@@ -26,7 +26,7 @@ _SET_BITS = _BITS.sum(1).astype(np.uint8)
 _BIT_POSITIONS = np.argsort(1 - _BITS, axis=1, kind="stable").astype(np.uint32)
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # Not the whole of fastmath: a NaN must reach the loss.
     options: Any = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
     try:
@@ -35,12 +35,12 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(function, **options)
 
 
-@_compiled
-def _flush(value: float32) -> float32:
+@compiled
+def flush(value: float32) -> float32:
     return _ZERO if abs(value) <= _NEGLIGIBLE else value
 
 
-@_compiled
+@compiled
 def _exp_negative(x: float32) -> float32:
     """exp(−x) for 0 ≤ x ≤ 42, as 2^−k exp(r). A call to libm would not vectorise."""
     k = np.floor(x * float32(1 / math.log(2)) + float32(0.5))
@@ -51,7 +51,7 @@ def _exp_negative(x: float32) -> float32:
     return series * np.int32((127 - np.int32(k)) << 23).view(float32)
 
 
-@_compiled
+@compiled
 def _read(row: ndarray, n: int) -> float32:
     """NumPy has no bfloat16, so those arrive as the upper 16 bits of a float32."""
     if isinstance(row[n], np.uint16):
@@ -59,7 +59,7 @@ def _read(row: ndarray, n: int) -> float32:
     return row[n]
 
 
-@_compiled
+@compiled
 def _write(row: ndarray, n: int, value: float32) -> None:
     if isinstance(row[n], np.uint16):
         row[n] = np.uint32(float32(value).view(np.uint32) + 0x8000) >> 16  # to the nearest
@@ -67,7 +67,7 @@ def _write(row: ndarray, n: int, value: float32) -> None:
         row[n] = value
 
 
-@_compiled
+@compiled
 def _descend(logits: ndarray, left: ndarray, right: ndarray, mu: ndarray) -> None:
     for n in range(len(logits)):  # two short loops, since a CPU overlaps their rounds better
         size = abs(_read(logits, n))
@@ -75,7 +75,7 @@ def _descend(logits: ndarray, left: ndarray, right: ndarray, mu: ndarray) -> Non
     for n in range(len(logits)):
         f, odds = _read(logits, n), left[n]
         likely = f if np.isnan(f) else _ONE / (_ONE + odds)
-        unlikely = _flush(odds * likely)
+        unlikely = flush(odds * likely)
         left[n] = likely if f > _ZERO else unlikely
         right[n] = unlikely if f > _ZERO else likely
     mu[0] = _ONE
@@ -84,12 +84,12 @@ def _descend(logits: ndarray, left: ndarray, right: ndarray, mu: ndarray) -> Non
         d, not_d, mu_right = left[width - 1 :], right[width - 1 :], mu[width:]
         for j in range(width):
             reach = mu[j]
-            mu_right[j] = _flush(reach * not_d[j])
-            mu[j] = _flush(reach * d[j])
+            mu_right[j] = flush(reach * not_d[j])
+            mu[j] = flush(reach * d[j])
         width *= 2
 
 
-@_compiled
+@compiled
 def _probability(mu: ndarray, pi: ndarray) -> float32:
     total = _ZERO
     for leaf in range(len(mu)):
@@ -97,7 +97,7 @@ def _probability(mu: ndarray, pi: ndarray) -> float32:
     return _NEGLIGIBLE if total < _NEGLIGIBLE else total
 
 
-@_compiled
+@compiled
 def _ascend(below: ndarray, left: ndarray, right: ndarray, gradient: ndarray) -> None:
     """Sum ξ up the tree in `below`, writing each level's gradient on the way."""
     width = len(below) // 2
@@ -106,19 +106,19 @@ def _ascend(below: ndarray, left: ndarray, right: ndarray, gradient: ndarray) ->
         below_right = below[width:]
         for j in range(width):
             a_left, a_right = below[j], below_right[j]
-            _write(out, j, _flush(d[j] * a_right - not_d[j] * a_left))
+            _write(out, j, flush(d[j] * a_right - not_d[j] * a_left))
             below[j] = a_left + a_right
         width //= 2
 
 
-@_compiled
+@compiled
 def _route(samples: ndarray, logits: ndarray, mu: ndarray) -> None:
     left, right = np.empty_like(mu[0]), np.empty_like(mu[0])
     for i in samples:
         _descend(logits[i], left, right, mu[i])
 
 
-@_compiled
+@compiled
 def _walk(
     samples: ndarray,
     logits: ndarray,
@@ -136,7 +136,7 @@ def _walk(
         losses[i] = -math.log(probability)
         scale = _ONE / probability
         for leaf in range(len(mu)):
-            xi[leaf] = _flush(mu[leaf] * pi[leaf] * scale)
+            xi[leaf] = flush(mu[leaf] * pi[leaf] * scale)
         if len(counts):
             row = counts[labels[i]]
             for leaf in range(len(xi)):
@@ -144,7 +144,7 @@ def _walk(
         _ascend(xi, left, right, logits[i])
 
 
-@_compiled
+@compiled
 def _add_counts(
     samples: ndarray, routes: ndarray, labels: ndarray, leaves: ndarray, counts: ndarray
 ) -> None:
@@ -152,10 +152,10 @@ def _add_counts(
         mu, pi, row = routes[i], leaves[labels[i]], counts[labels[i]]
         scale = _ONE / _probability(mu, pi)
         for leaf in range(len(mu)):
-            row[leaf] += _flush(mu[leaf] * pi[leaf] * scale)
+            row[leaf] += flush(mu[leaf] * pi[leaf] * scale)
 
 
-@_compiled
+@compiled
 def _count_below(samples: ndarray, logits: ndarray, edges: ndarray, below: ndarray) -> None:
     # A pass for each edge vectorises, where incrementing a bin would not.
     for i in samples:
@@ -167,8 +167,8 @@ def _count_below(samples: ndarray, logits: ndarray, edges: ndarray, below: ndarr
             below[i, e] = count
 
 
-@_compiled
-def _chosen_inputs(bits: ndarray, columns: ndarray) -> None:
+@compiled
+def chosen_inputs(bits: ndarray, columns: ndarray) -> None:
     """Writes eight columns a byte, to spare the CPU a branch. The next byte covers the excess."""
     found = np.uint64(0)
     for byte in range(len(bits)):
@@ -178,51 +178,54 @@ def _chosen_inputs(bits: ndarray, columns: ndarray) -> None:
         found += _SET_BITS[bits[byte]]
 
 
-@_compiled
+@compiled
 def _expand(nodes: ndarray, weight: ndarray, mask: ndarray, dense: ndarray) -> None:
     columns, last = np.zeros(8 * mask.shape[1], np.uint32), np.uint32(dense.shape[1] - 1)
     for n in nodes:
-        _chosen_inputs(mask[n], columns)
+        chosen_inputs(mask[n], columns)
         row, weights = dense[n], weight[n]
         row[:] = _ZERO
         for k in range(len(weights)):
             row[min(columns[k], last)] = weights[k]
 
 
-@_compiled
+@compiled
 def _gather(nodes: ndarray, dense: ndarray, mask: ndarray, weight: ndarray) -> None:
     columns, last = np.zeros(8 * mask.shape[1], np.uint32), np.uint32(dense.shape[1] - 1)
     for n in nodes:
-        _chosen_inputs(mask[n], columns)
+        chosen_inputs(mask[n], columns)
         row, weights = dense[n], weight[n]
         for k in range(len(weights)):
             weights[k] = row[min(columns[k], last)]
 
 
-def _threads(rows: Tensor) -> int:
-    return max(1, min(torch.get_num_threads(), rows.numel() // _ELEMENTS_WORTH_A_THREAD))
+def _threads(elements: int) -> int:
+    return max(1, min(torch.get_num_threads(), elements // _ELEMENTS_WORTH_A_THREAD))
 
 
-def _evenly(rows: Tensor) -> list[ndarray]:
-    return np.array_split(np.arange(len(rows)), _threads(rows))
+def evenly(rows: Tensor, elements_a_row: int | None = None) -> list[ndarray]:
+    """The numbers of the rows that each thread takes."""
+    elements = len(rows) * elements_a_row if elements_a_row else rows.numel()
+    return np.array_split(np.arange(len(rows)), _threads(elements))
 
 
 def _by_label(rows: Tensor, labels: Tensor) -> list[ndarray]:
     """Give each class to one thread, so that its counts are summed in one order and unlocked."""
     order = np.argsort(labels.numpy(), kind="stable")
-    ordered, threads = labels.numpy()[order], _threads(rows)
+    ordered, threads = labels.numpy()[order], _threads(rows.numel())
     cuts = ordered[np.arange(1, threads) * len(order) // threads]
     return np.split(order, np.searchsorted(ordered, cuts))
 
 
-def _run(kernel: Callable[..., None], shares: Sequence[ndarray], *tensors: Tensor) -> None:
-    arrays = [
-        tensor.detach()
-        .view(torch.uint16 if tensor.dtype == torch.bfloat16 else tensor.dtype)
-        .numpy()
-        for tensor in tensors
-    ]
+def run(kernel: Callable[..., None], shares: Sequence[ndarray], *arguments: object) -> None:
+    """Call `kernel(share, *arguments)` on a thread for each share, with tensors as arrays."""
+    arrays = [_array(each) if isinstance(each, Tensor) else each for each in arguments]
     for_each(lambda share: kernel(share, *arrays), shares)
+
+
+def _array(tensor: Tensor) -> ndarray:
+    dtype = torch.uint16 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().view(dtype).numpy()
 
 
 def _readable(logits: Tensor) -> Tensor:
@@ -232,7 +235,7 @@ def _readable(logits: Tensor) -> Tensor:
 def route(logits: Tensor) -> Tensor:
     mu = logits.new_empty(len(logits), logits.shape[1] + 1, dtype=torch.float32)
     if len(logits):
-        _run(_route, _evenly(logits), _readable(logits), mu)
+        run(_route, evenly(logits), _readable(logits), mu)
     return mu
 
 
@@ -241,31 +244,31 @@ def walk(
 ) -> tuple[Tensor, Tensor]:
     losses, gradient = leaves.new_empty(len(logits)), _readable(logits)
     if counts is None:
-        shares, counts = _evenly(logits), leaves[:0]
+        shares, counts = evenly(logits), leaves[:0]
     else:
         shares = _by_label(logits, labels)
-    _run(_walk, shares, gradient, labels.contiguous(), leaves, counts, losses)
+    run(_walk, shares, gradient, labels.contiguous(), leaves, counts, losses)
     return losses, gradient.to(logits.dtype)
 
 
 def add_counts(mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> None:
-    _run(_add_counts, _by_label(mu, labels), mu, labels.contiguous(), leaves, counts)
+    run(_add_counts, _by_label(mu, labels), mu, labels.contiguous(), leaves, counts)
 
 
 def count_below(logits: Tensor, edges: Tensor) -> Tensor:
     below = torch.empty(len(logits), len(edges), dtype=torch.int64)
-    _run(_count_below, _evenly(logits), _readable(logits), edges, below)
+    run(_count_below, evenly(logits), _readable(logits), edges, below)
     return below.sum(0)
 
 
 def expand(weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
     dense = weight.new_empty(len(weight) + spare_rows, in_features)
     dense[len(weight) :] = 0
-    _run(_expand, _evenly(dense[: len(weight)]), weight, mask, dense)
+    run(_expand, evenly(dense[: len(weight)]), weight, mask, dense)
     return dense
 
 
 def gather(dense: Tensor, mask: Tensor, split_inputs: int) -> Tensor:
     weight = dense.new_empty(len(dense), split_inputs)
-    _run(_gather, _evenly(dense), dense, mask, weight)
+    run(_gather, evenly(dense), dense, mask, weight)
     return weight

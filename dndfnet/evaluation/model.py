@@ -1,0 +1,123 @@
+"""A trained network as a user's program holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from dndfnet.config.run import Config
+from dndfnet.data.decoding.rendering import render_picture
+from dndfnet.data.decoding.views import view_of
+from dndfnet.forest.checks import require_whole
+from dndfnet.forest.explanation import TreePath, likeliest_paths
+from dndfnet.forest.kernels import NEGLIGIBLE
+from dndfnet.forest.modes import is_traced
+from dndfnet.models.heads import RoutedHead
+from dndfnet.models.network import Network
+
+_OVERSHOOT = 0.25  # bicubic resizing takes floats a little outside their range
+
+
+@dataclass(frozen=True)
+class TreeVote:
+    head: int
+    tree: int
+    weight: float  # its share in the prediction
+    probabilities: Tensor  # [classes]
+    paths: list[TreePath]  # likeliest first
+
+
+@dataclass(frozen=True)
+class Explanation:
+    probabilities: Tensor  # [classes]: the prediction, which is the weighted sum of the votes
+    trees: list[TreeVote]
+
+
+class Model(nn.Module):
+    """A trained network: images in, log-probabilities out.
+
+    Attributes:
+        classes: The class of each output, as the data set spells it.
+        class_names: The same, with ImageNet's ids replaced by words.
+        image_size: The side of the square that the network was trained on.
+    """
+
+    def __init__(
+        self, network: Network, config: Config, classes: Sequence[str], names: Sequence[str]
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.classes, self.class_names = list(classes), list(names)
+        self.image_size = config.data.image_size
+        self._config = config
+
+    @property
+    def paths(self) -> int | None:
+        """How many paths each tree follows, or None for the exact sum."""
+        head = self.network.heads[0]
+        return head.forest.paths if isinstance(head, RoutedHead) else None
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        """Resize and crop as evaluation does, to uint8 [3, image_size, image_size]."""
+        pixels = render_picture(image, view_of(self._config.data, "eval"))
+        return torch.from_numpy(pixels).permute(2, 0, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """RGB images of [n, 3, height, width], as uint8 or as floats from 0 to 1.
+
+        A model that was trained on vectors takes those instead, as [n, width].
+        """
+        return self.network(self._samples(images)).clamp_min(NEGLIGIBLE).log()
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        """What each head reads, as [n, width], from the shallowest head to the last."""
+        return self.network.features(self._samples(images))
+
+    @torch.no_grad()
+    def explain(self, images: Tensor, top: int = 3) -> list[Explanation]:
+        """For each image, every tree's vote and its `top` likeliest paths."""
+        require_whole("top", top, 1)
+        if self._config.head != "forest":
+            raise ValueError(f"only a forest has paths, and this model has a {self._config.head}")
+        of_images: list[list[TreeVote]] = [[] for _ in images]
+        for number, features in enumerate(self.features(images)):
+            head: Any = self.network.heads[number]
+            weight = self.network.votes[number] / len(head.forest.trees)
+            for tree, votes in enumerate(head.members(features)):
+                paths = likeliest_paths(head.forest.trees[tree], features, top, self.paths)
+                for own, vote, its_paths in zip(of_images, votes, paths, strict=True):
+                    own.append(TreeVote(number, tree, weight, vote, its_paths))
+        return [
+            Explanation(torch.stack([v.weight * v.probabilities for v in own]).sum(0), own)
+            for own in of_images
+        ]
+
+    def _samples(self, images: Tensor) -> Tensor:
+        if width := self._config.backbone.inputs:
+            if images.shape[1:] != (width,):
+                raise ValueError(f"vectors must be [n, {width}], not {list(images.shape)}")
+            return torch.as_tensor(images).to(self.network.backbone.mean)
+        if images.ndim != 4 or images.shape[1] != 3:
+            raise ValueError(f"images must be [n, 3, height, width], not {list(images.shape)}")
+        if images.is_floating_point():
+            _require_unit_range(images)
+            images = images * 255
+        return images.permute(0, 2, 3, 1)
+
+
+def config_of(model: Model) -> Config:
+    return model._config
+
+
+def _require_unit_range(images: Tensor) -> None:
+    if is_traced() or not images.numel():  # a traced graph cannot depend on the values
+        return
+    low, high = map(float, images.detach().aminmax())
+    if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
+        raise ValueError(
+            f"float images must range from 0 to 1, and these go from {low:.3g} to {high:.3g}. "
+            "Divide grey levels by 255, and do not normalise them: the model does that itself"
+        )
