@@ -162,7 +162,7 @@ def test_every_layout_gives_the_same_report(tmp_path):
         for assumption in found[-1].pop("assumptions"):
             assuming.append(root.name)
             found[-1]["verdict"] = found[-1]["verdict"].replace(f" {assumption}", "")
-    assert assuming == ["webdataset"]  # whose labels are only numbers
+    assert assuming == ["webdataset", "parquet"]  # whose labels are only numbers
     assert len(found) > 8
     assert found[1:] == found[:-1]
 

@@ -125,5 +125,7 @@ def test_the_likeliest_paths_multiply_out_to_their_leaves(routed):
         for path in paths:
             sides, shares = zip(*path.turns, strict=True)
             assert path.leaf == sum(2**k for k, side in enumerate(sides) if side == "right")
-            assert [np.prod(shares), path.probability] == pytest.approx([own[path.leaf]] * 2, 1e-4)
+            assert [np.prod(shares), path.probability] == pytest.approx(
+                own[[path.leaf] * 2].tolist(), 1e-4
+            )
             torch.testing.assert_close(path.distribution, pi[path.leaf])
