@@ -14,7 +14,7 @@ from dndfnet.cli import eval as eval_command
 from dndfnet.cli import train as train_command
 from dndfnet.cli.command import messages_on_console
 from dndfnet.cli.fair import FairSweep, is_fair
-from dndfnet.cli.overrides import eval_config, run_config
+from dndfnet.cli.settings import eval_config, run_config
 from dndfnet.config.evaluation import MAX_RUNS
 from dndfnet.errors import UserError
 from dndfnet.runtime.signals import interrupt_as_stop

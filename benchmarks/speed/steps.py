@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.speed.timing import Bench, Case, Race, race
 from benchmarks.speed.trees import FLOOR, OURS
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.loading import Batch
 from dndfnet.evaluation.tree_use import TreeUse
 from dndfnet.forest.fitting import refresh_tree
@@ -19,23 +19,25 @@ from dndfnet.runtime.ranks import Ranks
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.saving import Saver
 from dndfnet.training.state import State
-from dndfnet.training.step import Trainer
+from dndfnet.training.step import TrainingStep
 
 SOFTMAX, PER_NODE = "softmax network", "per-node inputs"
 MODERN = ("experiment=modern", "train.clip_norm=null", "softmax.label_smoothing=0")
 
 
-def _trainer(bench: Bench, *overrides: str) -> Trainer:
+def _training_step(bench: Bench, *overrides: str) -> TrainingStep:
     sizes = [f"forest.depth={bench.depth}", f"forest.trees={bench.trees}"]
     sizes += [f"forest.split_inputs={bench.inputs}", f"backbone.name={bench.backbone}"]
     config = run_config([*sizes, f"train.batch_size={bench.batch}", *overrides])
     torch.manual_seed(0)
-    return Trainer(Network(config, bench.classes).to(bench.device), config, Ranks(bench.device))
+    return TrainingStep(
+        Network(config, bench.classes).to(bench.device), config, Ranks(bench.device)
+    )
 
 
 def _step(bench: Bench, *overrides: str) -> Case:
-    trainer = _trainer(bench, *overrides)
-    settings, side = trainer.config.train, trainer.config.data.image_size
+    training = _training_step(bench, *overrides)
+    settings, side = training.config.train, training.config.data.image_size
     order = SampleOrder(settings.batch_size, settings)
     images = torch.randint(256, (order.images, side, side, 3), dtype=torch.uint8)
     labels = torch.randint(bench.classes, (order.images,))
@@ -43,8 +45,8 @@ def _step(bench: Bench, *overrides: str) -> Case:
     batches = [Batch(images[part], labels[part], part, []) for part in parts]
 
     def step(count: int) -> None:
-        trainer.step(0, batches[:count], labels.numpy(), rate=1e-6)
-        trainer.clock.take_seconds()
+        training.run(0, batches[:count], labels.numpy(), rate=1e-6)
+        training.clock.take_seconds()
 
     return Case(partial(step, len(batches)), warm_up=partial(step, 1))
 
@@ -72,7 +74,7 @@ def paper_step(bench: Bench) -> Race:
 def scoring(bench: Bench, inputs_per: str) -> Race:
     """The forests' part of eval.py, with the statistics that it keeps for the report."""
     settings = "experiment=paper", "train.momentum=0", f"forest.inputs_per={inputs_per}"
-    network = _trainer(bench, *settings).network
+    network = _training_step(bench, *settings).network
     use = TreeUse(network.trees, bench.device)
     features = [torch.randn(bench.batch, width, device=bench.device) for width in network.widths]
     heads = list(zip(network.heads, features, strict=True))
@@ -92,8 +94,8 @@ def scoring(bench: Bench, inputs_per: str) -> Race:
 
 def upkeep(bench: Bench) -> Race:
     """What a step does to the last forest's tree besides its products and its walk."""
-    trainer = _trainer(bench, "experiment=paper", "forest.trees=1")
-    tree = trainer.network.trees[-1]
+    training = _training_step(bench, "experiment=paper", "forest.trees=1")
+    tree = training.network.trees[-1]
     weight, counts = tree.splits.weight, tree.leaves.clone()
     dense = tree.splits.matrix()
 
@@ -104,7 +106,7 @@ def upkeep(bench: Bench) -> Race:
         "copying its weights, for scale": Case(lambda: weight.detach().clone()),
         "expanding its weights": Case(tree.splits.matrix),
         "gathering their gradient": Case(lambda: tree.splits._gather(dense)),
-        "the optimiser's step": Case(lambda: trainer.optimizer.step(1e-6), give_gradient),
+        "the optimiser's step": Case(lambda: training.optimizer.step(1e-6), give_gradient),
         "refreshing online leaves": Case(lambda: refresh_tree(tree, counts, 1.0)),
     }
     return race(bench, 9, cases)
@@ -112,12 +114,12 @@ def upkeep(bench: Bench) -> Race:
 
 def saving(bench: Bench) -> Race:
     """How long the loop waits for a checkpoint of three trees a forest."""
-    trainer = _trainer(bench, "experiment=paper", "forest.trees=3")
+    training = _training_step(bench, "experiment=paper", "forest.trees=3")
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Saver(Path(folder), trainer.config, trainer.ranks)) as saver,
+        closing(Saver(Path(folder), training.config, training.ranks)) as saver,
     ):
-        save = partial(saver.save, {"step": 1}, State(trainer).tensors())
+        save = partial(saver.save, {"step": 1}, State(training).tensors())
         cases = {
             OURS: Case(partial(save, wait=False), saver.wait),
             "checkpoint.background=false": Case(partial(save, wait=True), saver.wait),

@@ -14,15 +14,15 @@ from benchmarks.runs import REPOSITORY
 from benchmarks.study.page import write_stage, write_variables
 from benchmarks.study.results import Results, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
-from benchmarks.study.trial import Workshop, run_trial
+from benchmarks.study.trial import TrialSetup, run_trial
 from dndfnet.errors import UserError
 
 STAGES = Path(__file__).with_name("stages.yaml")
 MANUAL = REPOSITORY / "docs/results.md"
 
 
-def study(stages: list[Stage], page: Path, workshop: Workshop | None = None, jobs: int = 1) -> None:
-    """Results are kept in a folder beside the page. Without a workshop, nothing is trained."""
+def study(stages: list[Stage], page: Path, setup: TrialSetup | None = None, jobs: int = 1) -> None:
+    """Results are kept in a folder beside the page. Without a setup, nothing is trained."""
     results = Results(page.with_suffix(""))
 
     def write_page() -> None:
@@ -35,12 +35,12 @@ def study(stages: list[Stage], page: Path, workshop: Workshop | None = None, job
     runs = all_runs(stages)
     missing = [each for each in runs if not results.of(each)]
     print(f"{len(runs) - len(missing)} of {len(runs)} runs have a result in {results.folder}.")
-    if not (workshop and missing):
+    if not (setup and missing):
         return
-    print(f"Training the rest, {jobs} at a time. Their runs are in {workshop.runs}.", flush=True)
+    print(f"Training the rest, {jobs} at a time. Their runs are in {setup.runs}.", flush=True)
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("forkserver"))
     try:
-        started = {pool.submit(run_trial, each, workshop): each for each in missing}
+        started = {pool.submit(run_trial, each, setup): each for each in missing}
         for count, trial in enumerate(as_completed(started), 1):
             results.keep(started[trial], trial.result())
             print(f"{count} of {len(started)}: {' '.join(started[trial])}", flush=True)
@@ -78,9 +78,9 @@ def main() -> None:
         arguments = parse_arguments(list(stages))
         runs = runs_folder(arguments.page, arguments.precision)
         threads = max(1, len(os.sched_getaffinity(0)) // arguments.jobs)
-        workshop = arguments.data and Workshop(arguments.data, runs, threads, arguments.precision)
+        setup = arguments.data and TrialSetup(arguments.data, runs, threads, arguments.precision)
         arguments.page.parent.mkdir(parents=True, exist_ok=True)
-        study([stages[name] for name in arguments.only], arguments.page, workshop, arguments.jobs)
+        study([stages[name] for name in arguments.only], arguments.page, setup, arguments.jobs)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from filelock import FileLock
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.decoding.storage import decode, read_bytes
 from dndfnet.data.sets import ImageSet, open_images
 

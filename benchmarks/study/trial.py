@@ -27,7 +27,7 @@ _CURVES = (
 
 
 @dataclass(frozen=True)
-class Workshop:
+class TrialSetup:
     """Where and how trials are run. None of it tells one trial from another."""
 
     data: Path
@@ -36,18 +36,18 @@ class Workshop:
     precision: str = "float32"
 
 
-def run_trial(overrides: list[str], workshop: Workshop) -> Result:
+def run_trial(overrides: list[str], setup: TrialSetup) -> Result:
     """A trial that was interrupted continues from its checkpoint."""
-    torch.set_num_threads(workshop.threads)
+    torch.set_num_threads(setup.threads)
     logging.getLogger("dndfnet").setLevel(logging.WARNING)
     training = [each for each in overrides if each != ON_VALIDATION]
-    run, data = RunDir(workshop.runs / trial_id(training)), workshop.data
+    run, data = RunDir(setup.runs / trial_id(training)), setup.data
     if ON_THOUSAND_CLASSES in overrides:
-        write_thousand_classes(workshop.data, data := workshop.runs / "thousand_classes")
-    upkeep = [f"data.root={data}", f"run_dir={run.path}", f"precision={workshop.precision}"]
+        write_thousand_classes(setup.data, data := setup.runs / "thousand_classes")
+    places = [f"data.root={data}", f"run_dir={run.path}", f"precision={setup.precision}"]
     failure = ""
     try:
-        dndfnet.train(*training, *upkeep, "wandb.mode=disabled")
+        dndfnet.train(*training, *places, "wandb.mode=disabled")
     except FailedToLearn as error:
         failure = str(error)
 

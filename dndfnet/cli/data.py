@@ -17,7 +17,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dndfnet.cli.command import run_command
-from dndfnet.cli.overrides import run_config, take_own
+from dndfnet.cli.overrides import take_own
+from dndfnet.cli.settings import run_config
 from dndfnet.config.data import DataConfig
 from dndfnet.data.checks.contact_sheet import contact_sheet
 from dndfnet.data.checks.survey import describe, unreadable_images

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dndfnet.cli.command import run_command
-from dndfnet.cli.overrides import eval_config
+from dndfnet.cli.settings import eval_config
 from dndfnet.config.evaluation import EvalConfig
 
 _TIMEOUT_MINUTES = 120

@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from dndfnet import outages
-from dndfnet.cli.overrides import checked, folder_name, run_config
+from dndfnet.cli.run_names import folder_name
+from dndfnet.cli.settings import run_config
+from dndfnet.cli.validation import checked
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
 from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.candidates import Candidate
-from dndfnet.evaluation.entries import Entry, Runs, score_entries
+from dndfnet.evaluation.entries import score_entries
 from dndfnet.evaluation.exported import require_forest
 from dndfnet.evaluation.fit import with_training_errors
+from dndfnet.evaluation.runs import Entry, Runs
 from dndfnet.evaluation.saved_run import SavedRun
 from dndfnet.evaluation.search import Search
 from dndfnet.reports.fair import write_fair_report

@@ -16,7 +16,8 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from dndfnet.cli.command import run_command
-from dndfnet.cli.overrides import checked, take_own
+from dndfnet.cli.overrides import take_own
+from dndfnet.cli.validation import checked
 from dndfnet.config.base import Settings
 from dndfnet.errors import UserError
 

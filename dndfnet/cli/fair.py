@@ -9,7 +9,7 @@ from typing import get_args
 import numpy as np
 from hydra.core.override_parser.types import Override
 
-from dndfnet.cli.overrides import checked, composed, parse, take_own
+from dndfnet.cli.overrides import composed, parse, take_own
 from dndfnet.cli.sweeps import (
     MAX_RUNS,
     Axes,
@@ -19,6 +19,7 @@ from dndfnet.cli.sweeps import (
     fixed_and_swept,
     placed,
 )
+from dndfnet.cli.validation import checked
 from dndfnet.config.base import Settings
 from dndfnet.config.run import Config, HeadName, flatten, is_operational
 from dndfnet.config.sweep import FairConfig

@@ -21,7 +21,9 @@ from pydantic import AfterValidator, PositiveInt
 from tqdm import tqdm
 
 from dndfnet.cli.command import run_command
-from dndfnet.cli.overrides import checked, run_config, take_own
+from dndfnet.cli.overrides import take_own
+from dndfnet.cli.settings import run_config
+from dndfnet.cli.validation import checked
 from dndfnet.config.base import Settings
 from dndfnet.config.cards import CARDS, known_card
 from dndfnet.config.data import DataConfig
@@ -29,7 +31,7 @@ from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 
 if TYPE_CHECKING:
-    from dndfnet.training.planner import Plan
+    from dndfnet.training.planner import MemoryPlan
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,10 @@ def _plan(config: Config, options: _Options) -> int:
 
     from dndfnet.runtime.device import choose_device
     from dndfnet.runtime.ranks import Ranks
-    from dndfnet.training.planner import GIB, make_plan, memory_limit
+    from dndfnet.training.planner import make_plan
+    from dndfnet.training.room import memory_limit
+    from dndfnet.training.shapes import GIB
+    from dndfnet.training.sizing import sized_for
 
     config, (images, held_out, classes) = _with_data(config)
     card = CARDS[options.card] if options.card else None
@@ -68,7 +73,7 @@ def _plan(config: Config, options: _Options) -> int:
         source, limit = f"the {card.name}", int(card.gib * GIB)
     else:
         source, limit = "this machine", 0 if elsewhere else memory_limit(config, here)
-    plan = plan.sized_for(limit) if limit else plan
+    plan = sized_for(plan, limit) if limit else plan
     _describe(plan, options.ranks)
 
     if not limit:
@@ -92,8 +97,8 @@ def _plan(config: Config, options: _Options) -> int:
     return 0
 
 
-def _describe(plan: "Plan", ranks: int) -> None:
-    from dndfnet.training.planner import GIB
+def _describe(plan: "MemoryPlan", ranks: int) -> None:
+    from dndfnet.training.shapes import GIB
 
     config, shapes = plan.config, plan.shapes
     every = config.checkpoint.keep_every_epochs
@@ -114,10 +119,10 @@ def _describe(plan: "Plan", ranks: int) -> None:
         _line("", f"{need.size / GIB:8,.2f}  {need.what}")
 
 
-def _time(plan: "Plan", held_out: int, classes: int, ranks: int) -> None:
+def _time(plan: "MemoryPlan", held_out: int, classes: int, ranks: int) -> None:
     from dndfnet.runtime.device import choose_device, describe, prepare
     from dndfnet.runtime.ranks import Ranks
-    from dndfnet.training.planner import claim_room
+    from dndfnet.training.room import claim_room
     from dndfnet.training.trial import timed_trial
 
     config = plan.config

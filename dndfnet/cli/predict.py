@@ -24,7 +24,8 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from dndfnet.cli.command import run_command
-from dndfnet.cli.overrides import checked, take_own
+from dndfnet.cli.overrides import take_own
+from dndfnet.cli.validation import checked
 from dndfnet.config.base import Settings
 from dndfnet.config.run import Device
 from dndfnet.errors import UserError
@@ -72,7 +73,7 @@ def _output(out: str | None) -> Iterator[Callable[[str], object]]:
         with replacing(Path(out).expanduser()) as file:
             yield lambda text: file.write(text.encode(errors="backslashreplace"))
     else:
-        yield lambda text: text and log.info(text.removesuffix("\n"))
+        yield lambda text: log.info(text.removesuffix("\n"))
 
 
 def _predict(source: str, places: list[Path], options: _Options, write: Callable) -> int:
@@ -100,7 +101,8 @@ def _predict(source: str, places: list[Path], options: _Options, write: Callable
         exported.require_forest(config, "explain")
 
     heading, lines_of = FORMATS[options.format or _FORMAT_OF[Path(options.out or "_.txt").suffix]]
-    write(heading)
+    if heading:
+        write(heading)
     data = config.data.model_copy(update={"loader": "torch", "workers": 0})
     requests = in_requests(np.arange(len(images)), config.train.micro_batch_size)
     status, cards = 0, []

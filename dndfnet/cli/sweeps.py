@@ -10,15 +10,10 @@ from typing import Any
 from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
 
-from dndfnet.cli.overrides import (
-    checked,
-    default_run_dir,
-    folder_name,
-    label,
-    parse,
-    run_values,
-    with_inherited,
-)
+from dndfnet.cli.overrides import parse
+from dndfnet.cli.run_names import default_run_dir, folder_name, label
+from dndfnet.cli.settings import run_values, with_inherited
+from dndfnet.cli.validation import checked
 from dndfnet.config.run import PATH_KEYS, Config
 from dndfnet.errors import UserError
 from dndfnet.runtime.run_dir import RunDir

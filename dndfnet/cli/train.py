@@ -32,7 +32,7 @@ import yaml
 
 from dndfnet.cli.command import STOPPED, run_command
 from dndfnet.cli.fair import HEADS, FairSweep, is_fair
-from dndfnet.cli.overrides import eval_config, run_config
+from dndfnet.cli.settings import eval_config, run_config
 from dndfnet.cli.sweeps import sweep_configs
 from dndfnet.config.run import Config
 from dndfnet.errors import Outage, UserError

@@ -116,7 +116,7 @@ class Config(Settings):
             update={"backbone": self.backbone.model_copy(update=none | untrained)}
         )
 
-    def substance(self) -> dict[str, Any]:
+    def result_settings(self) -> dict[str, Any]:
         """The settings that shape the result, by dotted key."""
         return {
             key: value
@@ -157,8 +157,8 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
-    """The settings of substance that both runs have, where their values differ."""
-    ours, theirs = first.substance(), second.substance()
+    """The result settings that both runs have, where their values differ."""
+    ours, theirs = first.result_settings(), second.result_settings()
     return {
         key: (value, theirs[key])
         for key, value in ours.items()

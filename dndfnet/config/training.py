@@ -1,4 +1,4 @@
-"""Settings of the optimiser and of a run's upkeep. conf/config.yaml says what each one means."""
+"""Settings of training, saving, the cluster and wandb. conf/config.yaml explains each one."""
 
 from typing import Annotated, Literal
 

@@ -18,7 +18,7 @@ from dndfnet.data.finding.arrays.digits import digits
 from dndfnet.data.finding.arrays.letter import letter
 from dndfnet.data.finding.arrays.mnist import mnist
 from dndfnet.data.finding.arrays.npz import is_npz, vectors
-from dndfnet.data.finding.index import Entry, build_index
+from dndfnet.data.finding.index import IndexEntry, build_index
 from dndfnet.data.finding.index_cache import cache_folder, cached_index
 from dndfnet.data.finding.layouts.places import Part, Place, find_places, left_out
 from dndfnet.data.finding.layouts.scan import Scan, a_few
@@ -101,7 +101,7 @@ def image_files(paths: Sequence[Path]) -> ImageSet:
         else:
             raise UserError(f"{path} does not exist.")
     entries = (
-        Entry(str(file.absolute()), 0, size, offset=i) for i, (file, size) in enumerate(files)
+        IndexEntry(str(file.absolute()), 0, size, offset=i) for i, (file, size) in enumerate(files)
     )
     index = replace(build_index(Path(), "files", entries), folder="")
     return ImageSet((), np.full(len(index), -1), index, np.argsort(index.offsets))

@@ -7,7 +7,7 @@ import numpy as np
 from dndfnet.data.sets import open_images
 from dndfnet.errors import UserError
 from dndfnet.evaluation.candidates import Candidate
-from dndfnet.evaluation.entries import Entry
+from dndfnet.evaluation.runs import Entry
 from dndfnet.evaluation.scoring import score
 from dndfnet.runtime.metrics_log import read_steps
 from dndfnet.runtime.ranks import Ranks

@@ -172,7 +172,7 @@ def benchmark_of(config: Config) -> Benchmark:
 def departures(config: Config, training_images: int) -> dict[str, dict[str, Any]]:
     """Each head is held against the published model with the same head."""
     benchmark, count = benchmark_of(config), f"training {config.unit}"
-    ours = config.substance() | {count: training_images}
+    ours = config.result_settings() | {count: training_images}
     stated = benchmark.settings[config.head] | {count: benchmark.training_samples}
     return {
         key: {"ours": ours[key], "published": value}

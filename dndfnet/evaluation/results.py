@@ -21,6 +21,7 @@ from dndfnet.files import write_file
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_STORED_AS = {"provenance": "circumstances"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Pass:
     classes: list[str]
     leaves_in_use: dict[str, list[int]]  # of each head's trees
     examples: list[dict[str, Any]]
-    circumstances: dict[str, Any]
+    provenance: dict[str, Any]
     by_level: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # of each forest
     assumptions: list[str] = field(default_factory=list)  # about what the labels mean
     among: int | None = None  # how many classes could be predicted, if not all
@@ -52,7 +53,7 @@ class Result:
         tally = self.tally
         header = {
             "format_version": FORMAT_VERSION,
-            "pass": asdict(self.about),
+            "pass": {_STORED_AS.get(k, k): value for k, value in asdict(self.about).items()},
             "heads": list(tally.heads),
             "forest_sizes": list(tally.by_forest_size),
             "predicts_with": tally.predicts_with,
@@ -105,4 +106,6 @@ class Result:
             top_probabilities=archive["top_probabilities"],
             unreadable=[Unreadable(*image) for image in header["unreadable"]],
         )
-        return cls(Pass(**header["pass"]), archive["names"], archive["labels"], tally)
+        own = {stored: name for name, stored in _STORED_AS.items()}
+        about = Pass(**{own.get(key, key): value for key, value in header["pass"].items()})
+        return cls(about, archive["names"], archive["labels"], tally)

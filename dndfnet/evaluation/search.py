@@ -38,7 +38,7 @@ class Outcome(_Stored):
     failure: str | None = None
 
 
-class Plan(_Stored):
+class SweepPlan(_Stored):
     k: int  # the lowest top-k error wins
     seeds: list[int]  # the trials have the first
     holdout_per_class: int
@@ -47,18 +47,18 @@ class Plan(_Stored):
 
 
 def digest_of(config: Config) -> str:
-    settings = config.substance() | {"seed": None, "train.max_steps": config.train.max_steps}
+    settings = config.result_settings() | {"seed": None, "train.max_steps": config.train.max_steps}
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
 class Search:
-    def __init__(self, folder: Path, plan: Plan) -> None:
+    def __init__(self, folder: Path, plan: SweepPlan) -> None:
         self.folder, self.plan = folder, plan
 
     @classmethod
     def open(cls, folder: Path) -> "Search | None":
         """None if the folder is not that of a fair sweep."""
-        plan = _read(Plan, folder / PLAN_FILE)
+        plan = _read(SweepPlan, folder / PLAN_FILE)
         return cls(folder, plan) if plan else None
 
     def save(self) -> None:

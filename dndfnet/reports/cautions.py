@@ -51,7 +51,7 @@ def undertrained(loser: Side, winner: Side) -> str:
     key = f"{config.head}.lr_multiplier"
     return sentence(
         f"{loser.subject} is undertrained: {poor_fit(loser, winner)}. Try another {key} than "
-        f"{config.substance()[key]:g}, a higher one first, or more train.epochs"
+        f"{config.result_settings()[key]:g}, a higher one first, or more train.epochs"
     )
 
 
@@ -113,7 +113,10 @@ def unmatched(ours: Side, theirs: Side, settings: dict[str, dict[str, Any]]) -> 
 
 
 def _heads_own(ours: Side, theirs: Side) -> Iterator[str]:
-    values = ours.runs.first.trained_with.substance() | theirs.runs.first.trained_with.substance()
+    values = (
+        ours.runs.first.trained_with.result_settings()
+        | theirs.runs.first.trained_with.result_settings()
+    )
     keys = [key for key in values if key.endswith(".lr_multiplier")]
     keys += ["softmax.label_smoothing"] if values["softmax.label_smoothing"] else []
     own = listing([f"{key}={as_typed(values[key])}" for key in keys])

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dndfnet.evaluation.entries import Entry, Runs
 from dndfnet.evaluation.metrics import Outcomes
+from dndfnet.evaluation.runs import Entry, Runs
 from dndfnet.evaluation.statistics import over_seeds, paired
 from dndfnet.evaluation.tally import MEAN
 from dndfnet.reports import cautions
@@ -24,13 +24,15 @@ def compare_entries(run: Entry, baseline: Entry, ours: Side, theirs: Side) -> di
     across = across_runs(run, baseline) if has_seeds else None
     outcomes = [direction(comparison[f"top{run.k}"])]
     outcomes += [direction_across(across, run.k)] if across else []
-    return comparison | {"across_runs": across} | _doubts(ours, theirs, outcomes)
+    return comparison | {"across_runs": across} | _settings_and_cautions(ours, theirs, outcomes)
 
 
 def compare_runs(ours: Side, theirs: Side) -> dict[str, Any]:
     """Of the two sides' mean errors."""
     across = across_runs(ours.runs, theirs.runs)
-    return {"across_runs": across} | _doubts(ours, theirs, [direction_across(across, ours.runs.k)])
+    return {"across_runs": across} | _settings_and_cautions(
+        ours, theirs, [direction_across(across, ours.runs.k)]
+    )
 
 
 def across_runs(ours: Runs, theirs: Runs) -> dict[str, Any]:
@@ -59,7 +61,10 @@ def direction_across(across: dict[str, Any], k: int) -> int:
 def differing_settings(ours: Runs, theirs: Runs) -> dict[str, dict[str, Any]]:
     """Those of the first run of each side. A head's own settings are used by its side alone."""
     first, second = ours.first, theirs.first
-    values = {"run": first.trained_with.substance(), "baseline": second.trained_with.substance()}
+    values = {
+        "run": first.trained_with.result_settings(),
+        "baseline": second.trained_with.result_settings(),
+    }
     if not (first.training and second.training):  # timm's training is not ours to describe
         values = {side: {"backbone.name": own["backbone.name"]} for side, own in values.items()}
     elif first.training.fingerprint != second.training.fingerprint or (
@@ -81,7 +86,7 @@ def _paired(first: Outcomes, second: Outcomes) -> dict[str, Any]:
     return {name: asdict(test) | {"is_clear": test.is_clear} for name, test in tests.items()}
 
 
-def _doubts(ours: Side, theirs: Side, outcomes: list[int]) -> dict[str, Any]:
+def _settings_and_cautions(ours: Side, theirs: Side, outcomes: list[int]) -> dict[str, Any]:
     settings = differing_settings(ours.runs, theirs.runs)
     defeats = [(theirs, ours) if sign < 0 else (ours, theirs) for sign in {*outcomes} - {0}]
     undertrained = [pair for pair in defeats if cautions.is_undertrained(*pair)]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dndfnet.config.run import as_typed
-from dndfnet.evaluation.entries import Runs
+from dndfnet.evaluation.runs import Runs
 from dndfnet.evaluation.search import Search
 from dndfnet.reports import cautions
 from dndfnet.reports.comparison import across_runs, differing_settings, direction_across
@@ -77,26 +77,26 @@ def _comparison(search: Search, ours: Side, theirs: Side) -> dict[str, Any]:
     across = across_runs(ours.runs, theirs.runs)
     sign = direction_across(across, ours.runs.k)
     loser, winner = (theirs, ours) if sign < 0 else (ours, theirs)
-    doubts, undertrained = [], False
+    notes, undertrained = [], False
     if sign and cautions.is_undertrained(loser, winner):
         # With its best rate inside the grid, a poor fit is the head's own doing.
         undertrained = not search.has_found_the_rate(loser.runs.head)
         poorly = f"{loser.subject} fits poorly even at its best rate: "
         poorly += f"{cautions.poor_fit(loser, winner)}. More train.epochs may help it"
-        doubts.append(
+        notes.append(
             cautions.undertrained(loser, winner) if undertrained else cautions.sentence(poorly)
         )
     if sign and (at_chance := [*cautions.at_chance(winner)]):
-        doubts, undertrained = doubts + at_chance, True
+        notes, undertrained = notes + at_chance, True
     for side in (ours, theirs):
-        doubts += _about_the_search(search, side)
-    doubts += cautions.unfinished(ours, theirs)
-    doubts += cautions.about_the_method(ours, theirs)
+        notes += _about_the_search(search, side)
+    notes += cautions.unfinished(ours, theirs)
+    notes += cautions.about_the_method(ours, theirs)
     return {
         "across_runs": across,
         "settings": differing_settings(ours.runs, theirs.runs),
         "undertrained": undertrained,
-        "cautions": doubts,
+        "cautions": notes,
     }
 
 

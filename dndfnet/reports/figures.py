@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from dndfnet.data.finding.class_names import class_names
-from dndfnet.evaluation.entries import Runs
+from dndfnet.evaluation.runs import Runs
 from dndfnet.evaluation.tally import head_names
 from dndfnet.reports.curves import TRAINING_LOSS, Curve, History, history
 from dndfnet.reports.sides import Side

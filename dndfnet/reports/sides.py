@@ -7,7 +7,7 @@ from typing import Any
 from dndfnet.config.run import is_operational
 from dndfnet.errors import UserError
 from dndfnet.evaluation.candidates import Candidate
-from dndfnet.evaluation.entries import Runs
+from dndfnet.evaluation.runs import Runs
 
 
 @dataclass(frozen=True)

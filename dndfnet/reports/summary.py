@@ -9,9 +9,9 @@ from dndfnet.config.run import differences
 from dndfnet.data.finding.class_names import class_names, imagenet_classes
 from dndfnet.evaluation import published
 from dndfnet.evaluation.candidates import Candidate
-from dndfnet.evaluation.entries import Entry, Runs
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.results import Result
+from dndfnet.evaluation.runs import Entry, Runs
 from dndfnet.evaluation.statistics import error_interval, spread
 from dndfnet.reports.comparison import compare_entries
 from dndfnet.reports.sides import Side, sides_of
@@ -119,7 +119,7 @@ def _member(candidate: Candidate, result: Result) -> dict[str, Any]:
         "leaves_in_use": result.about.leaves_in_use,
         "by_level": result.about.by_level,
         "by_paths": result.about.path_use.get("by_paths", []),
-        "scored": result.about.circumstances | {"precision": candidate.config.precision},
+        "scored": result.about.provenance | {"precision": candidate.config.precision},
         **{f"train_top{k}_error": error for k, error in (candidate.training_errors or {}).items()},
         "config": candidate.trained_with.model_dump(mode="json"),
         "training": None,

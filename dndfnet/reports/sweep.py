@@ -9,7 +9,7 @@ import numpy as np
 
 from dndfnet.config.run import as_typed
 from dndfnet.errors import UserError
-from dndfnet.evaluation.entries import Entry, Runs
+from dndfnet.evaluation.runs import Entry, Runs
 from dndfnet.evaluation.statistics import error_interval, spread
 from dndfnet.reports import cautions
 from dndfnet.reports.comparison import compare_runs, direction_across
@@ -120,14 +120,14 @@ def _setting(side: Side, control: Side | None) -> dict[str, Any]:
 
 
 def _runs(side: Side, entries: Sequence[Entry]) -> list[dict[str, Any]]:
-    varied = _varied([entry.first.config.substance() for entry in entries])
+    varied = _varied([entry.first.config.result_settings() for entry in entries])
     others = sorted(set(varied) - {"head", "forest.depth", "forest.trees"})
     rows = []
     for entry in entries:
         if setting_of(entry.first) == setting_of(side.runs.first):
             training, prediction = entry.first.training, entry.result.tally.prediction
             assert training, "a sweep's runs are checkpoints"
-            own = entry.first.config.substance()
+            own = entry.first.config.result_settings()
             rows.append(
                 {
                     "name": entry.name,

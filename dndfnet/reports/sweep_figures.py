@@ -44,7 +44,7 @@ def search_figure(search: Search, sides: Sequence[Side]) -> Picture:
 
 
 def _rate(side: Side) -> float:
-    return side.runs.first.config.substance()[f"{side.runs.head}.lr_multiplier"]
+    return side.runs.first.config.result_settings()[f"{side.runs.head}.lr_multiplier"]
 
 
 def _time_unit(settings: Sequence[Setting]) -> tuple[str, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from dndfnet.data.finding.class_names import class_names
-from dndfnet.evaluation.entries import Entry
+from dndfnet.evaluation.runs import Entry
 from dndfnet.files import write_bytes, write_json, write_text
 from dndfnet.reports.figures import report_figures
 from dndfnet.reports.pages import render

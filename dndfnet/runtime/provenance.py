@@ -15,7 +15,7 @@ from dndfnet.runtime.ranks import Ranks
 _PACKAGES = ("dndfnet", "torch", "torchvision", "timm", "numpy", "numba", "pillow")
 
 
-def circumstances(ranks: Ranks) -> dict[str, Any]:
+def provenance(ranks: Ranks) -> dict[str, Any]:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]),

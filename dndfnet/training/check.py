@@ -38,7 +38,9 @@ def check(config: Config, ranks: Ranks, stop: Event) -> None:
     state = states.begin(config, images.classes, ranks)
     announce(config, ranks, images, held_out, order, state)
     log.info("Every rank has passed the start-up checks.")
-    stored = stored_if_possible([images, held_out], state.trainer.network, config, ranks, stop)
+    stored = stored_if_possible(
+        [images, held_out], state.training_step.network, config, ranks, stop
+    )
     if stored is None:
         raise UserError("Stopped while storing features. The same command completes them.")
 
@@ -78,5 +80,5 @@ def _seconds_to_score(loop: Loop, held_out: ImageSet) -> float:
     """For one sample, with all ranks at work."""
     some = held_out.select(np.arange(min(len(held_out), _SCORED_BY_A_RANK * loop.ranks.size)))
     started = time.perf_counter()
-    score(loop.state.trainer.network, loop.config, some, loop.ranks)
+    score(loop.state.training_step.network, loop.config, some, loop.ranks)
     return (time.perf_counter() - started) / len(some)

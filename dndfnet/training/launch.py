@@ -14,17 +14,17 @@ from dndfnet.models.network import Network
 from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.device import describe
 from dndfnet.runtime.metrics_log import MetricsLog
-from dndfnet.runtime.provenance import circumstances
+from dndfnet.runtime.provenance import provenance
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from dndfnet.training import state as states
-from dndfnet.training.doubts import doubts
 from dndfnet.training.loop import Loop
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.preflight import fit_to_ranks, open_run
 from dndfnet.training.resuming import checkpoint_to_continue, clear_the_way
 from dndfnet.training.saving import Saver
+from dndfnet.training.setting_warnings import setting_warnings
 
 log = logging.getLogger(__name__)
 
@@ -54,18 +54,18 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
             else states.begin(config, images.classes, ranks)
         )
         state.given = given
-        state.trainer.optimizer.suit_decay_to(len(images))
-        network = state.trainer.network
+        state.training_step.optimizer.suit_decay_to(len(images))
+        network = state.training_step.network
         announce(config, ranks, images, held_out, order, state)
-        for doubt in doubts(config, network, order, classes):
-            log.warning(doubt)
+        for warning in setting_warnings(config, network, order, classes):
+            log.warning(warning)
 
         metrics = None
 
         def open_log() -> None:
             nonlocal metrics
             clear_the_way(run, checkpoint)
-            start = {"step": state.step, "settings": config.substance()} | circumstances(ranks)
+            start = {"step": state.step, "settings": config.result_settings()} | provenance(ranks)
             run.record_start(given, start | {"planned": _planned(config)})
             logged = state.step - bool(state.unlogged)
             opening = partial(MetricsLog, run.metrics_file, logged)
@@ -112,7 +112,7 @@ def announce(
     state: states.State,
 ) -> None:
     backbone, unit = config.backbone, config.unit
-    head = state.trainer.network.heads[0].description
+    head = state.training_step.network.heads[0].description
     body = "no backbone" if backbone.inputs else backbone.name
     watched = "held-out training" if config.data.holdout_per_class else "validation"
     size = f"{backbone.inputs:,} values" if backbone.inputs else f"{config.data.image_size} pixels"

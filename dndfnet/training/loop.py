@@ -66,7 +66,7 @@ class Loop:
             raise type(error)(f"{error} {saved}".strip()) from error
 
     def _train(self, stop: Event) -> bool:
-        state, order, upkeep = self.state, self.order, self.config.checkpoint
+        state, order, saving = self.state, self.order, self.config.checkpoint
         labels = self.images.labels, self.held_out.labels
         watchdog = Watchdog(self.config, state.symptoms, *labels, order.steps_per_epoch)
         saved_at = time.monotonic()
@@ -78,13 +78,13 @@ class Loop:
                 row = self._log(is_last=finished)
                 steps.reach(state.step, f"loss {row.get('loss', np.nan):.3f}")
 
-                overdue = time.monotonic() - saved_at >= 60 * upkeep.every_minutes
+                overdue = time.monotonic() - saved_at >= 60 * saving.every_minutes
                 # The next save reports a failed write, on every rank.
                 has_failed = self.saver.has_failed() or bool(
                     self.metrics and self.metrics.has_failed()
                 )
                 stopping, overdue = self.ranks.any(stop.is_set(), overdue or has_failed)
-                periods = upkeep.every_steps, self.saver.milestone_steps
+                periods = saving.every_steps, self.saver.milestone_steps
                 scheduled = any(period and state.step % period == 0 for period in periods)
                 cause_of_death = watchdog.examine(result, row)
                 is_dead = bool(cause_of_death) and self.config.train.stop_if_dead and not finished
@@ -118,7 +118,7 @@ class Loop:
         state, row = self.state, dict(self.state.unlogged or {})
         if is_last or state.step % (self.config.train.eval_every * self.order.steps_per_epoch) == 0:
             self._update_statistics()
-            network = state.trainer.network
+            network = state.training_step.network
             row |= held_out_scores(network, self.config, self.images, self.held_out, self.ranks)
             log.info(summary(row))
         if self.metrics:
@@ -127,18 +127,18 @@ class Loop:
         return row
 
     def _measure_fixed_features(self) -> None:
-        network = self.state.trainer.network
+        network = self.state.training_step.network
         is_new = self.state.step == 0 and not self.config.init_from
         if is_new and network.standardizers and not network.standardizes_by_batch:
             self._measure(np.arange(len(self.images)))
 
     def _step(self, stream: Iterator[Batch]) -> StepResult:
         """It leaves its row of the log in `state.unlogged`."""
-        state, order, trainer = self.state, self.order, self.state.trainer
+        state, order, training_step = self.state, self.order, self.state.training_step
         started = time.perf_counter()
         epoch, position = divmod(state.step, order.steps_per_epoch)
         indices = order.batch(state.step)
-        with trainer.clock("loading"):
+        with training_step.clock("loading"):
             batches, unreadable = self._samples(stream, len(order.micro_batches(indices)))
         in_this_epoch = unreadable + (state.unreadable if position else 0)
         if unreadable and in_this_epoch > (limit := self.config.data.max_unreadable):
@@ -149,18 +149,18 @@ class Loop:
             )
         loaded = time.perf_counter()
         if position == 0:
-            trainer.leaves.before_epoch(lambda: self._pass(order.epoch(epoch), epoch))
+            training_step.leaves.before_epoch(lambda: self._pass(order.epoch(epoch), epoch))
         fitting = time.perf_counter() - loaded
 
         rate = learning_rate(self.config.train, state.step, order.steps_per_epoch)
         result = StepResult.of_no_samples()
         if unreadable < len(indices):
             try:
-                result = trainer.step(state.step, batches, self.images.labels[indices], rate)
+                result = training_step.run(state.step, batches, self.images.labels[indices], rate)
             except FailedToLearn as error:
                 raise FailedToLearn(f"{error} {self.ranks.on_first(self._way_back)}") from error
 
-        spent = trainer.clock.take_seconds()
+        spent = training_step.clock.take_seconds()
         seconds = time.perf_counter() - started
         state.step += 1
         state.seconds += seconds - self._start_up_seconds(seconds - fitting)
@@ -214,13 +214,13 @@ class Loop:
     def _update_statistics(self) -> None:
         """A step's statistics are of the weights before it, and too stale to predict with."""
         state = self.state
-        if state.trainer.network.standardizes_by_batch and self._measured_at != state.step:
+        if state.training_step.network.standardizes_by_batch and self._measured_at != state.step:
             self._measure(training_sample(len(self.images), _SAMPLES_FOR_STATISTICS))
             self._measured_at = state.step
 
     def _measure(self, indices: np.ndarray) -> None:
         with self._pass(indices, epoch=0) as batches:
-            measure(self.state.trainer.network, batches, self.config.precision, self.ranks)
+            measure(self.state.training_step.network, batches, self.config.precision, self.ranks)
 
     @contextmanager
     def _pass(self, indices: np.ndarray, epoch: int) -> Iterator[Iterator[Batch]]:

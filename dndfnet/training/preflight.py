@@ -9,7 +9,9 @@ from dndfnet.data.sets import ImageSet, held_out_split, open_images, require_wid
 from dndfnet.errors import UserError
 from dndfnet.runtime.device import prepare
 from dndfnet.runtime.ranks import Ranks
-from dndfnet.training.planner import claim_room, make_plan, memory_limit, require_disk
+from dndfnet.training.planner import make_plan
+from dndfnet.training.room import claim_room, memory_limit, require_disk
+from dndfnet.training.sizing import sized_for
 
 
 def open_run(config: Config, ranks: Ranks) -> tuple[Config, ImageSet, ImageSet]:
@@ -33,7 +35,7 @@ def fit_to_ranks(config: Config, images: ImageSet, ranks: Ranks) -> Config:
     """The settings as sized for the smallest device, once each rank has shown that it has room."""
     sizes = len(images), len(images.classes), ranks.size, ranks.device.type == "cuda"
     plan = ranks.on_each(lambda: make_plan(config, *sizes))
-    plan = plan.sized_for(min(ranks.gather(memory_limit(config, ranks))))
+    plan = sized_for(plan, min(ranks.gather(memory_limit(config, ranks))))
 
     def on_this_rank() -> None:
         claim_room(plan, ranks)

@@ -14,7 +14,7 @@ from dndfnet.config.run import Config
 from dndfnet.runtime.checkpoints import save_checkpoint
 from dndfnet.runtime.device import memory_bytes
 from dndfnet.runtime.ranks import Ranks
-from dndfnet.training.planner import memory_limit
+from dndfnet.training.room import memory_limit
 
 _SAFE_SHARE_OF_MEMORY = 0.8
 

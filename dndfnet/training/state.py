@@ -16,7 +16,7 @@ from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.starting import starting_point
-from dndfnet.training.step import Trainer
+from dndfnet.training.step import TrainingStep
 from dndfnet.training.watchdog import Symptoms
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class State:
-    trainer: Trainer
+    training_step: TrainingStep
     step: int = 0
     seconds: float = 0.0  # spent in steps
     unreadable: int = 0  # training images in this epoch
@@ -34,10 +34,8 @@ class State:
     given: Config | None = None  # the settings before the planner sized any
 
     def tensors(self) -> dict[str, Tensor]:
-        trainer = self.trainer
-        return (
-            stored_tensors(trainer.network) | trainer.optimizer.tensors | trainer.leaves.tensors()
-        )
+        step = self.training_step
+        return stored_tensors(step.network) | step.optimizer.tensors | step.leaves.tensors()
 
     def header(self, images: ImageSet, order: SampleOrder) -> dict[str, Any]:
         return {
@@ -51,15 +49,15 @@ class State:
             "training_images": len(images),
             "training_fingerprint": images.fingerprint,
             "classes": images.classes,
-            "config": (self.given or self.trainer.config).model_dump(mode="json"),
+            "config": (self.given or self.training_step.config).model_dump(mode="json"),
         }
 
 
 def restore(checkpoint: Checkpoint, config: Config, classes: int, ranks: Ranks) -> State:
-    trainer = Trainer(Network(config, classes).to(ranks.device), config, ranks)
+    training_step = TrainingStep(Network(config, classes).to(ranks.device), config, ranks)
     header = checkpoint.header
     symptoms = Symptoms(**header.get("symptoms", {}))
-    state = State(trainer, header["step"], header["seconds"], header["unreadable"], symptoms)
+    state = State(training_step, header["step"], header["seconds"], header["unreadable"], symptoms)
     state.unlogged = header.get("unlogged")
     checkpoint.load_into(state.tensors())
     return state
@@ -77,4 +75,4 @@ def begin(config: Config, classes: Sequence[str], ranks: Ranks) -> State:
     elif source:
         source.load_into(stored_tensors(network.backbone, within="backbone."))
         log.info(f"The backbone starts from {source.path}")
-    return State(Trainer(network, config, ranks))
+    return State(TrainingStep(network, config, ranks))

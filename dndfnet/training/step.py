@@ -46,7 +46,9 @@ class StepResult:
         return cls(0.0, [], 0.0, 0, [])
 
 
-class Trainer:
+class TrainingStep:
+    """The network with all that a step needs: its optimiser, leaf schedule and clock."""
+
     def __init__(self, network: Network, config: Config, ranks: Ranks) -> None:
         self.network, self.config, self.ranks = network, config, ranks
         set_determinism(config.deterministic)
@@ -60,7 +62,7 @@ class Trainer:
                 for tree in head.trees[:1]:
                     tree.warm_up()
 
-    def step(
+    def run(
         self, step: int, batches: Iterable[Batch], labels: np.ndarray, rate: float
     ) -> StepResult:
         """`batches` are this rank's micro-batches, possibly none; `labels` are all ranks'."""

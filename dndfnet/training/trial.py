@@ -15,7 +15,7 @@ from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK, block_votes
 from dndfnet.models.network import Network
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.training.order import SampleOrder
-from dndfnet.training.step import Trainer
+from dndfnet.training.step import TrainingStep
 
 _MOST_MICRO_BATCHES = 5
 
@@ -32,26 +32,26 @@ class Timing:
 def timed_trial(
     config: Config, order: SampleOrder, held_out: int, classes: int, ranks: int, here: Ranks
 ) -> Timing:
-    trainer = Trainer(Network(config, classes).to(here.device), config, here)
+    training = TrainingStep(Network(config, classes).to(here.device), config, here)
     settings, side = config.train, config.data.image_size
     share = -(-min(settings.batch_size, order.images) // ranks)
     size = min(share, settings.micro_batch_size)
     pixels = torch.randint(256, (size, side, side, 3), dtype=torch.uint8)
-    if config.backbone.inputs or can_store(config, trainer.network):
-        pixels = torch.randn(size, sum(trainer.network.backbone.channels))
+    if config.backbone.inputs or can_store(config, training.network):
+        pixels = torch.randn(size, sum(training.network.backbone.channels))
     batch = Batch(pixels, torch.randint(classes, (size,)), torch.arange(size), [])
 
     def seconds(action: Callable[[], object]) -> float:
         start = time.perf_counter()
         action()
-        trainer.clock.take_seconds()  # waits for the device
+        training.clock.take_seconds()  # waits for the device
         return time.perf_counter() - start
 
     def step(count: int) -> None:
-        trainer.step(0, [batch] * count, batch.labels.repeat(count).numpy(), rate=0.0)
+        training.run(0, [batch] * count, batch.labels.repeat(count).numpy(), rate=0.0)
 
     def fit(count: int) -> None:
-        trainer.leaves.before_epoch(lambda: nullcontext([batch] * count))
+        training.leaves.before_epoch(lambda: nullcontext([batch] * count))
 
     def scaled(action: Callable[[int], None], images: float) -> float:
         """A fixed cost, plus a cost for each micro-batch."""
@@ -71,7 +71,7 @@ def timed_trial(
     training = order.last_step * step_seconds + epochs * scaled(fit, order.images / ranks)
 
     block = torch.cat([pixels] * MICRO_BATCHES_A_BLOCK).to(here.device)
-    network = trainer.network.eval()
+    network = training.network.eval()
     score = partial(block_votes, network, config, block, classes)
     seconds(score)
     an_image = seconds(score) / len(block)

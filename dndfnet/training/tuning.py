@@ -12,7 +12,7 @@ from dndfnet.config.run import Config, as_typed
 from dndfnet.data.sets import open_images
 from dndfnet.errors import FailedToLearn, RunIsBusy, UserError
 from dndfnet.evaluation.published import benchmark_of
-from dndfnet.evaluation.search import Plan, Search, Trial, digest_of
+from dndfnet.evaluation.search import Search, SweepPlan, Trial, digest_of
 from dndfnet.runtime.metrics_log import read_metrics
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.runtime.run_dir import RunDir
@@ -51,7 +51,7 @@ def begin_search(
         settings = {key: config.effective().get(key) for key in tuned[config.head]}
         return Trial(name=Path(config.run_dir).name, settings=settings, digest=digest_of(config))
 
-    plan = Plan(
+    plan = SweepPlan(
         k=benchmark_of(configs[0]).deciding_k(len(samples.classes)),
         seeds=seeds,
         holdout_per_class=data.holdout_per_class,

@@ -114,8 +114,8 @@ class Watchdog:
         top1_error, log_loss = row[f"held_out_top1_error/{head}"], row[f"held_out_loss/{head}"]
         labels = self._held_out_labels
         guess = np.bincount(labels).max() / len(labels)
-        luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
-        return 1 - top1_error / 100 <= guess + luck and log_loss >= 0.99 * self._held_out_chance
+        margin = 2 * math.sqrt(guess * (1 - guess) / len(labels))
+        return 1 - top1_error / 100 <= guess + margin and log_loss >= 0.99 * self._held_out_chance
 
     def _advice(self) -> str:
         network = self.config.network

@@ -7,8 +7,8 @@ from benchmarks.pages import END, mark
 from benchmarks.study.__main__ import MANUAL, STAGES, runs_folder, study
 from benchmarks.study.results import Results, scores, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
-from benchmarks.study.trial import ON_VALIDATION, Workshop
-from dndfnet.cli.overrides import run_config
+from benchmarks.study.trial import ON_VALIDATION, TrialSetup
+from dndfnet.cli.settings import run_config
 from dndfnet.errors import UserError
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.tally import Tally, head_names
@@ -23,21 +23,21 @@ def test_trials_are_run_once_and_reach_the_page(pictures, tmp_path):
     study([stage], page)
     assert page.read_text().count("not run") == 2
 
-    study([stage], page, Workshop(pictures, runs), jobs=2)
+    study([stage], page, TrialSetup(pictures, runs), jobs=2)
     text, scored = page.read_text(), report(runs / trial_id(stage.as_typed(LEARNS)))
     assert f"| `head=softmax` | {scored['top1_error']:.1f} |" in text
     assert "warmup_epochs=0` |  | diverged at step" in text
     assert text.startswith("Before\n")
     assert text.endswith("\nAfter\n")
 
-    study([stage], page, Workshop(tmp_path / "no images", tmp_path / "unused"))
+    study([stage], page, TrialSetup(tmp_path / "no images", tmp_path / "unused"))
     assert page.read_text() == text
 
 
 def test_a_trial_that_cannot_run_leaves_no_result(pictures, tmp_path):
     stage = Stage("toy", SMALL, [["forest.depth=40"]])
     with pytest.raises(UserError, match=r"forest\.depth"):
-        study([stage], tmp_path / "toy.md", Workshop(pictures, tmp_path / "runs"))
+        study([stage], tmp_path / "toy.md", TrialSetup(pictures, tmp_path / "runs"))
     assert not (tmp_path / "toy").exists()
 
 
@@ -55,7 +55,7 @@ def test_a_passage_without_its_end_costs_no_prose_and_no_training(rest, pictures
     page, text = tmp_path / "toy.md", f"{mark('benchmarks.study: toy')}\nBy hand\n{rest}"
     page.write_text(text)
     with pytest.raises(UserError, match="has no end"):
-        study([Stage("toy", SMALL, [LEARNS])], page, Workshop(pictures, tmp_path / "runs"))
+        study([Stage("toy", SMALL, [LEARNS])], page, TrialSetup(pictures, tmp_path / "runs"))
     assert page.read_text() == text
     assert not (tmp_path / "runs").exists()
 
@@ -143,7 +143,7 @@ def test_each_trials_command_still_means_the_settings_that_it_was_run_with():
     kept, checked = Results(MANUAL.with_suffix("")), 0
     for overrides in all_runs([*read_stages(STAGES).values()]):
         if then := (kept.of(overrides) or {}).get("settings"):
-            now = config_of([*overrides, f"precision={then['precision']}"]).substance()
+            now = config_of([*overrides, f"precision={then['precision']}"]).result_settings()
             assert {key: now[key] for key in then} == then, overrides
             checked += 1
     assert checked

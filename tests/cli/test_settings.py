@@ -3,7 +3,7 @@ import re
 import pytest
 import yaml
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.cli.sweeps import sweep_configs
 from dndfnet.config.run import differences
 from dndfnet.evaluation import published

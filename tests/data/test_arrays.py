@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import pytest
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.loading import Request, load
 from dndfnet.data.sets import open_images
 from dndfnet.errors import UserError

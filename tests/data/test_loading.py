@@ -11,7 +11,7 @@ from PIL import Image
 from timm.data import create_transform
 from torchvision import transforms
 
-from dndfnet.data.decoding.crops import View, chance
+from dndfnet.data.decoding.crops import View, sample_bits
 from dndfnet.data.loading import Request, check_loader, load
 from dndfnet.data.sets import open_images
 from dndfnet.errors import UserError
@@ -63,7 +63,7 @@ def test_ten_crops_are_torchvisions(root):
 
 def test_random_crops_are_distributed_like_torchvisions():
     view = View("random", 32, "bilinear", crop_fraction=1, min_crop_area=0.08, flip=True)
-    plans = [view.plan(500, 375, chance(0, 0, index)) for index in range(3000)]
+    plans = [view.plan(500, 375, sample_bits(0, 0, index)) for index in range(3000)]
     torch.manual_seed(0)
     blank, get = Image.new("L", (500, 375)), transforms.RandomResizedCrop.get_params
     theirs = np.array([get(blank, [0.08, 1], [3 / 4, 4 / 3]) for _ in plans])[:, [1, 0, 3, 2]]
@@ -73,7 +73,7 @@ def test_random_crops_are_distributed_like_torchvisions():
     quartiles = [np.percentile(boxes, [25, 50, 75], axis=0) for boxes in (ours, theirs)]
     np.testing.assert_allclose(*quartiles, atol=12)
     assert np.mean([plan.windows[0].mirrored for plan in plans]) == pytest.approx(0.5, abs=0.03)
-    assert view.plan(1000, 3, chance(0, 0, 0)).box == (498, 0, 4, 3)
+    assert view.plan(1000, 3, sample_bits(0, 0, 0)).box == (498, 0, 4, 3)
 
 
 def test_flips_mirror_some_training_images_and_no_others(root):

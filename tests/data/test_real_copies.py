@@ -10,7 +10,7 @@ import timm
 import torch
 from PIL import Image
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.decoding.crops import View
 from dndfnet.data.decoding.rendering import render_picture
 from dndfnet.data.decoding.storage import decode

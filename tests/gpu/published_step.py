@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.loading import Batch
 from dndfnet.evaluation.published import CLASSES, TRAINING_IMAGES
 from dndfnet.forest.kernels import choice
@@ -13,8 +13,10 @@ from dndfnet.runtime.ranks import Ranks
 from dndfnet.training import leaf_schedules
 from dndfnet.training.gradients import Accumulation
 from dndfnet.training.order import SampleOrder
-from dndfnet.training.planner import GIB, make_plan
-from dndfnet.training.step import Trainer
+from dndfnet.training.planner import make_plan
+from dndfnet.training.shapes import GIB
+from dndfnet.training.sizing import sized_for
+from dndfnet.training.step import TrainingStep
 from tests.gpu import allocator
 from tests.gpu.stand_in import DEVICE, Card
 
@@ -22,7 +24,7 @@ from tests.gpu.stand_in import DEVICE, Card
 def published_step(gib, capability, ranks, *overrides, real_passes=None):
     """Only the first `real_passes` micro-batches of each pass really go through the network."""
     config = run_config(["experiment=paper", *overrides])
-    plan = make_plan(config, TRAINING_IMAGES, CLASSES, ranks, True).sized_for(int(gib * GIB))
+    plan = sized_for(make_plan(config, TRAINING_IMAGES, CLASSES, ranks, True), int(gib * GIB))
     config = plan.config
     network = Network(config, CLASSES, head_device="meta")
     card = Card(capability, gib, has_values=False).plug_in()
@@ -31,7 +33,7 @@ def published_step(gib, capability, ranks, *overrides, real_passes=None):
     leaf_schedules.shard_by_class = lambda features, labels, *_: ClassShard(
         features.clone(), labels, own, [own], None
     )
-    trainer = Trainer(network.to(DEVICE), config, Ranks(DEVICE))
+    training_step = TrainingStep(network.to(DEVICE), config, Ranks(DEVICE))
     order = SampleOrder(TRAINING_IMAGES, config.train, ranks=ranks)
     parts, side = order.micro_batches(np.arange(config.train.batch_size)), config.data.image_size
     pixels = torch.zeros(len(parts[0]), side, side, 3, dtype=torch.uint8, device="meta")
@@ -43,7 +45,7 @@ def published_step(gib, capability, ranks, *overrides, real_passes=None):
         _skip_most_micro_batches(network, len(batches), real_passes)
 
     built, card.operations, card.waits = len(card.allocations), 0, 0
-    trainer.enqueue(0, batches, np.zeros(config.train.batch_size), rate=0.1)
+    training_step.enqueue(0, batches, np.zeros(config.train.batch_size), rate=0.1)
     # Later steps meet the blocks that the first has left.
     trace = card.allocations[:built] + 3 * _balanced(card.allocations[built:])
     return {

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.loading import Request, load, try_loader
 from dndfnet.data.sets import image_files
 from dndfnet.runtime.ranks import Ranks, try_collectives

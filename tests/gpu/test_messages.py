@@ -7,9 +7,11 @@ import subprocess
 import pytest
 import torch
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.runtime import ranks
-from dndfnet.training.planner import GIB, make_plan
+from dndfnet.training.planner import make_plan
+from dndfnet.training.shapes import GIB
+from dndfnet.training.sizing import sized_for
 from tests.helpers import HAS_A_GPU, REPOSITORY, command, refusal, succeed
 from tests.processes import Job
 
@@ -69,7 +71,7 @@ def test_one_message_names_the_nodes_that_lack_the_data(small, tmp_path):
 
 def sized(gib, *overrides):
     config = run_config(["experiment=paper", *overrides])
-    return make_plan(config, 1_281_167, 1000, 12, True).sized_for(int(gib * GIB))
+    return sized_for(make_plan(config, 1_281_167, 1000, 12, True), int(gib * GIB))
 
 
 def test_the_planner_sizes_only_what_cannot_change_the_result_and_was_not_given():

@@ -54,7 +54,7 @@ def test_winners_are_chosen_on_the_hold_out_and_only_they_see_the_validation_set
         last = {path: metrics(path)[-1] for path in trials}
         best = min(last, key=lambda p: (last[p]["held_out_top1_error"], last[p]["held_out_loss"]))
         key = f"{head}.lr_multiplier"
-        assert chosen["settings"] == {key: trials[best].substance()[key]}
+        assert chosen["settings"] == {key: trials[best].result_settings()[key]}
         assert (chosen["trials"], chosen["seeds"]) == (len(trials), 3) == (3, 3)
         assert [run["config"]["seed"] for run in chosen["runs"]] == [0, 1, 2]
         errors = [run["top1_error"] for run in chosen["runs"]]

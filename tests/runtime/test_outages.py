@@ -198,11 +198,11 @@ def test_a_run_whose_loader_hangs_or_dies_is_saved(small, tmp_path, fault):
     job = Job(1, real_command, "train", *small, "train.epochs=99999", "train.eval_every=99999",
               "data.workers=1", f"run_dir={tmp_path}")  # fmt: skip
     wait_for_steps(tmp_path, 2)
-    trainer = psutil.Process(job.processes[0].pid)
-    (worker,) = trainer.children()
+    rank = psutil.Process(job.processes[0].pid)
+    (worker,) = rank.children()
     worker.send_signal(fault)
     if fault == signal.SIGSTOP:
-        trainer.send_signal(signal.SIGUSR1)
+        rank.send_signal(signal.SIGUSR1)
     assert job.result(0).status == (STOPPED if fault == signal.SIGSTOP else 1)
     assert [path.stem for path in checkpoints(tmp_path)] == [f"step-{len(metrics(tmp_path)):08d}"]
     assert not worker.is_running()

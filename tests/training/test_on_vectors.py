@@ -9,10 +9,10 @@ import torch
 from hydra import compose, initialize_config_dir
 
 import dndfnet
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.errors import UserError
 from dndfnet.training.planner import make_plan
-from dndfnet.training.step import Trainer
+from dndfnet.training.step import TrainingStep
 from tests.helpers import (
     ON_VECTORS,
     assert_same_run,
@@ -112,8 +112,8 @@ def test_another_optimiser_brings_its_rate_unless_one_is_given():
 
 
 def test_run_dir_alone_extends_a_run_and_milestones_are_kept(probe, tmp_path):
-    upkeep = ["checkpoint.keep_every_epochs=3", "checkpoint.every_steps=1", "train.max_steps=5"]
-    succeed("train", *probe, *upkeep, f"run_dir={tmp_path}/run")
+    saving = ["checkpoint.keep_every_epochs=3", "checkpoint.every_steps=1", "train.max_steps=5"]
+    succeed("train", *probe, *saving, f"run_dir={tmp_path}/run")
     succeed(
         "train", *probe, f"run_dir={tmp_path}/run", "checkpoint.every_steps=1", "train.epochs=5"
     )
@@ -163,14 +163,14 @@ def test_the_functions_do_what_the_commands_do_and_leave_the_caller_as_it_was(pr
 
 
 def test_an_interrupted_call_saves_and_raises(probe, tmp_path, monkeypatch):
-    step = Trainer.step
+    step = TrainingStep.step
 
     def interrupted(self, number, *rest):
         if number == 2:
             os.kill(os.getpid(), signal.SIGINT)
         return step(self, number, *rest)
 
-    monkeypatch.setattr(Trainer, "step", interrupted)
+    monkeypatch.setattr(TrainingStep, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         dndfnet.train(*probe, f"run_dir={tmp_path}/run")
     assert checkpoints(tmp_path / "run")[-1].stem == "step-00000003"

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.training.planner import make_plan
 from tests.helpers import checkpoints, command, final_tensors, refusal, succeed
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.loading import Batch
 from dndfnet.models.necks import _pool_to_4x4
 from dndfnet.models.network import Network
@@ -17,7 +17,7 @@ from dndfnet.runtime.checkpoints import save_checkpoint
 from dndfnet.runtime.device import set_determinism
 from dndfnet.runtime.ranks import Ranks
 from dndfnet.training.saving import Saver
-from dndfnet.training.step import Trainer
+from dndfnet.training.step import TrainingStep
 from tests.helpers import NO_BATCH_NORM, ON_A_GPU, SMALL, assert_same_run, metrics, succeed
 
 SCHEDULES = pytest.mark.parametrize(
@@ -43,21 +43,21 @@ def test_a_step_never_reads_a_value_back_from_the_device(device, schedule, monke
     config = run_config([*SMALL, *schedule.split(), "train.clip_norm=1"])
     if device == "meta":  # which has no autocast
         monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    trainer = Trainer(Network(config, 3).to(device), config, Ranks(torch.device(device)))
+    training_step = TrainingStep(Network(config, 3).to(device), config, Ranks(torch.device(device)))
     labels = torch.tensor([0, 2, 1, 2])
     batch = Batch(torch.zeros(4, 32, 32, 3, dtype=torch.uint8), labels, torch.arange(4), [])
     if device == "meta":  # which has no fused optimiser
-        for group in trainer.optimizer._optimizer.param_groups:
+        for group in training_step.optimizer._optimizer.param_groups:
             group["fused"] = False
     else:
-        trainer.step(0, [batch], labels.numpy(), 0.1)  # cuDNN and Triton start up
+        training_step.run(0, [batch], labels.numpy(), 0.1)  # cuDNN and Triton start up
         torch.cuda.set_sync_debug_mode("error")
     try:
-        totals = trainer.enqueue(1, [batch], labels.numpy(), 0.1)
+        totals = training_step.enqueue(1, [batch], labels.numpy(), 0.1)
     finally:
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    assert (totals.device.type, len(totals)) == (device, 5 + len(list(trainer._parts())))
+    assert (totals.device.type, len(totals)) == (device, 5 + len(list(training_step._parts())))
 
 
 @SCHEDULES

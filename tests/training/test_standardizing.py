@@ -7,11 +7,11 @@ import pytest
 import torch
 from PIL import Image
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.data.loading import Batch
 from dndfnet.models.network import Network
 from dndfnet.runtime.ranks import Ranks
-from dndfnet.training.step import Trainer
+from dndfnet.training.step import TrainingStep
 from tests.helpers import (
     NO_BATCH_NORM,
     SMALL,
@@ -50,9 +50,9 @@ def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, sizes):
     images, labels = torch.randint(256, (9, 32, 32, 3), dtype=torch.uint8), torch.arange(9) % 3
     images //= (1 + torch.arange(9, dtype=torch.uint8))[:, None, None, None]
     parts = (each.split(sizes) for each in (images, labels, torch.arange(9)))
-    trainer = Trainer(network, config, Ranks(torch.device("cpu")))
-    trainer.optimizer.step = lambda rate: None
-    result = trainer.step(
+    training_step = TrainingStep(network, config, Ranks(torch.device("cpu")))
+    training_step.optimizer.step = lambda rate: None
+    result = training_step.run(
         0, [Batch(*part, []) for part in zip(*parts, strict=True)], labels.numpy(), 0
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dndfnet.cli.overrides import run_config
+from dndfnet.cli.settings import run_config
 from dndfnet.training.optimizer import learning_rate
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.randomness import dropout
@@ -133,7 +133,7 @@ def test_unreadable_training_images_are_named_and_skipped_within_a_budget(
     ],
 )
 def test_doubtful_settings_are_warned_about(small, tmp_path, monkeypatch, override, warning):
-    monkeypatch.setattr("dndfnet.training.doubts.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("dndfnet.training.setting_warnings.has_bfloat16", lambda _: False)
     assert warning in succeed("train", *small, override, "train.max_steps=1", f"run_dir={tmp_path}")
 
 

@@ -9,8 +9,8 @@ from dndfnet.data.finding.class_names import class_names, imagenet_classes
 from dndfnet.data.finding.index import WORDNET_ID
 from dndfnet.data.finding.layouts.places import Part
 from dndfnet.data.finding.layouts.scan import a_few
+from dndfnet.data.image_bar import image_bar
 from dndfnet.data.image_set import ImageSet
-from dndfnet.data.progress import progress
 
 _FULL_IMAGENET: dict[Part, str] = {
     "train": "1,281,167",
@@ -62,7 +62,7 @@ def unreadable_images(part: Part, images: ImageSet, workers: int) -> list[Unread
     with (
         default_decoder(images, workers) as decoder,
         batcher.batches(in_requests(images.storage_order()), decoder) as batches,
-        progress(f"Decoding {part}", len(images)) as bar,
+        image_bar(f"Decoding {part}", len(images)) as bar,
     ):
         for batch in batches:
             found += batch.unreadable

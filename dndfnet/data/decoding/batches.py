@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dndfnet import outages
-from dndfnet.data.decoding.crops import View, chance
+from dndfnet.data.decoding.crops import View, sample_bits
 from dndfnet.data.decoding.rendering import Failures, Job, Renderer, render
 from dndfnet.data.decoding.workers import worker_processes
 from dndfnet.data.image_set import ImageSet
@@ -67,8 +67,8 @@ def in_requests(indices: np.ndarray, size: int = 256) -> Iterator[Request]:
 
 def _mirror_packed(job: Job, out: np.ndarray) -> Failures:
     out[:] = job.sources
-    for position, luck in enumerate(job.luck):
-        if job.view and job.view.mirrors(luck):
+    for position, random_bits in enumerate(job.random_bits):
+        if job.view and job.view.mirrors(random_bits):
             # Three plain copies are several times faster than one with a 3-byte inner loop.
             for channel in range(3):
                 out[position, :, :, channel] = out[position, :, ::-1, channel]
@@ -131,8 +131,8 @@ class Batcher:
         """Render some images, and return the failures by their index in the set."""
         index, pixels, rows = self.images.index, self.images.pixels, self.images.rows[indices]
         sources = pixels.take(rows) if pixels else [index.location(row) for row in rows.tolist()]
-        luck = [chance(self.seed, epoch, i) for i in indices.tolist()]
-        failures = renderer(Job(sources, luck, self.view), out)
+        random_bits = [sample_bits(self.seed, epoch, i) for i in indices.tolist()]
+        failures = renderer(Job(sources, random_bits, self.view), out)
         if pixels and (known := pixels.unreadable):
             failures |= {at: known[row] for at, row in enumerate(rows.tolist()) if row in known}
         return {int(indices[position]): reason for position, reason in failures.items()}

@@ -24,7 +24,7 @@ class Window(NamedTuple):
     mirrored: bool
 
 
-class Plan(NamedTuple):
+class Crop(NamedTuple):
     """Cut `box` from the image, resize it, and take a square of the view's size at each window."""
 
     box: Box
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     windows: tuple[Window, ...]
 
 
-def chance(seed: int, epoch: int, index: int) -> bytes:
+def sample_bits(seed: int, epoch: int, index: int) -> bytes:
     """All the randomness of one sample: a hash, so that there is no state to save or share."""
     return hashlib.blake2b(b"%d %d %d" % (seed, epoch, index)).digest()
 
@@ -52,14 +52,14 @@ class View:
         square = (self.size, self.size, 3)
         return (10, *square) if self.crop == "ten" else square
 
-    def mirrors(self, luck: bytes) -> bool:
-        return self.flip and luck[-1] >= 128
+    def mirrors(self, random_bits: bytes) -> bool:
+        return self.flip and random_bits[-1] >= 128
 
-    def plan(self, width: int, height: int, luck: bytes) -> Plan:
+    def plan(self, width: int, height: int, random_bits: bytes) -> Crop:
         whole = Box(0, 0, width, height)
         if self.crop in ("resize", "random"):
-            box = self._random_box(width, height, luck) if self.crop == "random" else whole
-            return Plan(box, (self.size, self.size), (Window(0, 0, self.mirrors(luck)),))
+            box = self._random_box(width, height, random_bits) if self.crop == "random" else whole
+            return Crop(box, (self.size, self.size), (Window(0, 0, self.mirrors(random_bits)),))
 
         # Each rounding from here on is the one that timm and torchvision make.
         shorter = math.floor(self.size / self.crop_fraction)
@@ -75,15 +75,15 @@ class View:
         right, bottom = resized[0] - self.size, resized[1] - self.size
         centre = [round(spare / 2) if spare >= 0 else -(-spare // 2) for spare in (right, bottom)]
         if self.crop != "ten":
-            return Plan(whole, resized, (Window(centre[0], centre[1], self.mirrors(luck)),))
+            return Crop(whole, resized, (Window(centre[0], centre[1], self.mirrors(random_bits)),))
         five = [(0, 0), (right, 0), (0, bottom), (right, bottom), (centre[0], centre[1])]
         plain = [Window(left, top, False) for left, top in five]
         mirrored = [Window(right - left, top, True) for left, top in five]
-        return Plan(whole, resized, (*plain, *mirrored))
+        return Crop(whole, resized, (*plain, *mirrored))
 
-    def _random_box(self, width: int, height: int, luck: bytes) -> Box:
+    def _random_box(self, width: int, height: int, random_bits: bytes) -> Box:
         """Inception's crop: a uniform share of the area, at a log-uniform aspect ratio."""
-        uniform = (draw / 65536 for draw in struct.unpack("<32H", luck))
+        uniform = (draw / 65536 for draw in struct.unpack("<32H", random_bits))
         for _ in range(_RANDOM_CROP_TRIES):
             area = width * height * (self.min_crop_area + (1 - self.min_crop_area) * next(uniform))
             aspect = _MAX_ASPECT ** (2 * next(uniform) - 1)

@@ -17,7 +17,7 @@ from nvidia.dali import Pipeline, fn, types
 from PIL import Image
 
 from dndfnet.data.decoding.batches import Decoder
-from dndfnet.data.decoding.crops import Plan, View
+from dndfnet.data.decoding.crops import Crop, View
 from dndfnet.data.decoding.rendering import Failures, Job, render, render_one
 from dndfnet.data.decoding.storage import Location, read_bytes, read_header
 from dndfnet.errors import UserError
@@ -40,7 +40,7 @@ def dali_decoder(view: View, workers: int, gpu: int | None) -> Iterator[Decoder]
     own = threading.local()
 
     def render_with_dali(job: Job, out: np.ndarray) -> Failures:
-        prepared = list(readers.map(_prepare, job.sources, job.luck, [view] * len(out)))
+        prepared = list(readers.map(_prepare, job.sources, job.random_bits, [view] * len(out)))
         ordinary = {position: ready for position, ready in enumerate(prepared) if ready}
         if ordinary:
             if getattr(own, "pipeline", None) is None:
@@ -55,7 +55,9 @@ def dali_decoder(view: View, workers: int, gpu: int | None) -> Iterator[Decoder]
                 return failures
             out[list(ordinary)] = pixels.reshape(-1, *view.shape)
         reasons = {
-            position: render_one(job.sources[position], job.luck[position], view, out[position])
+            position: render_one(
+                job.sources[position], job.random_bits[position], view, out[position]
+            )
             for position in range(len(out))
             if position not in ordinary
         }
@@ -77,13 +79,13 @@ def try_dali(view: View, gpu: int | None) -> None:
         ) from error
 
 
-def _prepare(location: Location, luck: bytes, view: View) -> tuple[bytes, Plan] | None:
+def _prepare(location: Location, random_bits: bytes, view: View) -> tuple[bytes, Crop] | None:
     """The bytes and the plan of an ordinary JPEG, or None for a file to leave to Pillow."""
     try:
         encoded = read_bytes(location)
         header = read_header(encoded)
         if header.format == "JPEG" and header.mode != "CMYK" and _is_whole(encoded, header):
-            plan = view.plan(*header.size, luck)
+            plan = view.plan(*header.size, random_bits)
             return (encoded, plan) if min(plan.resized) >= view.size else None  # no padding here
     except Exception:  # Pillow meets it again, and reports it
         return None
@@ -130,7 +132,7 @@ def _build_pipeline(view: View, threads: int, gpu: int | None) -> Any:
     return pipeline
 
 
-def _run(pipeline: Any, images: list[tuple[bytes, Plan]]) -> np.ndarray:
+def _run(pipeline: Any, images: list[tuple[bytes, Crop]]) -> np.ndarray:
     plans = [plan for _, plan in images]
     inputs = {
         "encoded": [np.frombuffer(encoded, np.uint8) for encoded, _ in images],

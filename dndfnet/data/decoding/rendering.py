@@ -14,10 +14,10 @@ Failures = dict[int, str]  # position in a job → why that image is unreadable
 
 
 class Job(NamedTuple):
-    """A few images, encoded or already pixels, and the chance that decides each one's crop."""
+    """A few images, encoded or already pixels, and the random bits that decide each one's crop."""
 
     sources: Sequence[Location] | np.ndarray
-    luck: Sequence[bytes]
+    random_bits: Sequence[bytes]
     view: View | None  # None keeps the images at their own size
 
 
@@ -28,13 +28,13 @@ def render(job: Job, out: np.ndarray) -> Failures:
     """Fill one row of `out` for each readable image of the job."""
     failures = {}
     for position, source in enumerate(job.sources):
-        if reason := render_one(source, job.luck[position], job.view, out[position]):
+        if reason := render_one(source, job.random_bits[position], job.view, out[position]):
             failures[position] = reason
     return failures
 
 
 def render_one(
-    source: Location | np.ndarray, luck: bytes, view: View | None, out: np.ndarray
+    source: Location | np.ndarray, random_bits: bytes, view: View | None, out: np.ndarray
 ) -> str | None:
     """Fill `out`, or return the reason why the image is unreadable."""
     try:
@@ -45,7 +45,7 @@ def render_one(
         if view is None:
             _copy(image, out)
         else:
-            _crop(image, view, luck, out)
+            _crop(image, view, random_bits, out)
     except (MemoryError, Outage):
         raise
     except Exception as error:  # damaged files make Pillow raise errors of many kinds
@@ -69,8 +69,8 @@ def _copy(image: Image.Image, out: np.ndarray) -> None:
     out[:] = np.asarray(image)
 
 
-def _crop(image: Image.Image, view: View, luck: bytes, out: np.ndarray) -> None:
-    (left, top, width, height), resized, windows = view.plan(*image.size, luck)
+def _crop(image: Image.Image, view: View, random_bits: bytes, out: np.ndarray) -> None:
+    (left, top, width, height), resized, windows = view.plan(*image.size, random_bits)
     if (width, height) != image.size:
         image = image.crop((left, top, left + width, top + height))
     image = image.resize(resized, Image.Resampling[view.interpolation.upper()])

@@ -26,7 +26,7 @@ _APPENDED_CLASS = re.compile(r"_n\d{8}$")
 _COLUMNS = ("name_bytes", "name_ends", "labels", "identities", "container_ids", "offsets", "sizes")
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """One image, as a layout finds it."""
 
     name: str  # a path under the index's folder, or a name inside the container
@@ -97,7 +97,7 @@ def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
     return tuple(ordered)
 
 
-def build_index(folder: Path, layout: str, entries: Iterable[Entry]) -> Index:
+def build_index(folder: Path, layout: str, entries: Iterable[IndexEntry]) -> Index:
     """Order the entries by class, then by name, which every layout of one set agrees on."""
     names: list[bytes] = []
     keys: list[bytes] = []

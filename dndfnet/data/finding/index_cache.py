@@ -23,7 +23,7 @@ from dndfnet.data.finding.index import (
 from dndfnet.data.finding.layouts.places import Place
 from dndfnet.data.finding.layouts.recognition import recognise
 from dndfnet.data.finding.layouts.scan import Scan, file_size, stamp
-from dndfnet.data.progress import progress
+from dndfnet.data.image_bar import image_bar
 from dndfnet.errors import Outage, UserError
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def _scan(place: Place) -> tuple[Index, Scan]:
     scan = Scan(place)
     try:
         layout, entries = recognise(scan)
-        with progress(f"Indexing {place}", items=entries) as counted:
+        with image_bar(f"Indexing {place}", items=entries) as counted:
             index = build_index(place.folder, layout, counted)
     except OSError as error:
         is_away = outages.may_pass(error) or not place.folder.exists()

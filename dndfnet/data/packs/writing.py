@@ -25,10 +25,10 @@ from dndfnet.data.decoding.storage import read_bytes, read_header
 from dndfnet.data.decoding.views import resizing_of, spelt_out, view_of
 from dndfnet.data.finding.index import save_index
 from dndfnet.data.finding.layouts.places import Part, is_clutter
+from dndfnet.data.image_bar import image_bar
 from dndfnet.data.image_set import ImageSet
 from dndfnet.data.packs import reading as packs
 from dndfnet.data.packs.reading import Manifest, Pack, PartRecord
-from dndfnet.data.progress import progress
 from dndfnet.data.sets import open_everything
 from dndfnet.errors import Outage, UserError
 
@@ -183,7 +183,7 @@ def _write_part(pack: Pack, task: _Task, workers: int) -> None:
         path.open("r+b") as file,
         default_decoder(task.images, workers) as decoder,
         Batcher(task.images, task.view, record.shape[1:]).batches(requests, decoder) as batches,
-        progress(f"Packing {task.part}", len(task.images), done) as bar,
+        image_bar(f"Packing {task.part}", len(task.images), done) as bar,
     ):
 
         def save_progress() -> None:

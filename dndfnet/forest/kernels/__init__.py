@@ -27,16 +27,30 @@ class Kernels(Protocol):
     def walk(
         self, logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Each sample's loss, and ∂L/∂f, which may overwrite `logits`. Adds ξ to `counts`."""
+        """Each sample's loss, [samples], and its ∂L/∂f, [samples, nodes].
+
+        Args:
+            logits: f, [samples, nodes]. The gradient may overwrite it.
+            labels: The true classes, [samples], as int64.
+            leaves: π, [classes, leaves].
+            counts: If given, like `leaves` in shape. Each sample's ξ is added to its class's row.
+        """
 
     def add_counts(self, mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> None:
-        """Add each sample's ξ to its class's row of `counts`."""
+        """Add each sample's ξ to its class's row of `counts`, given μ, [samples, leaves]."""
 
     def count_below(self, logits: Tensor, edges: Tensor) -> Tensor:
         """How many logits lie below each edge."""
 
     def expand(self, weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
-        """Spread each node's weights over the inputs that its row of `mask` has a bit set for."""
+        """The dense matrix of the splits, [nodes + spare_rows, in_features].
+
+        Args:
+            weight: [nodes, split inputs], in the order of the inputs that they belong to.
+            mask: [nodes, bytes], with a bit set for each of those inputs, lowest bit first.
+            in_features: How many columns to give.
+            spare_rows: How many rows of zeros to add.
+        """
 
     def gather(self, dense: Tensor, mask: Tensor, split_inputs: int) -> Tensor:
-        """The inverse of `expand`."""
+        """The inverse of `expand`: [nodes, split_inputs], from [nodes, in_features]."""

@@ -2,6 +2,15 @@
 
 One sample's whole tree stays in cache from the sigmoids to the gradient. Each inner loop runs
 over slices that start at zero, which is what lets LLVM vectorise it.
+
+`Kernels` documents the functions at the end. The compiled ones share these arguments:
+    samples, nodes: The numbers of the rows that this thread works on.
+    logits: f of all samples, [samples, nodes], or of one. bfloat16 arrives as uint16.
+    left, right: d and 1 − d of one sample, [nodes].
+    mu, pi: One sample's μ, and the row of π for its class, [leaves].
+    routes: μ of all samples, [samples, leaves].
+    leaves, counts: π and the sums of ξ, [classes, leaves]. `counts` may have no rows.
+    weight, mask, dense: As in `Kernels.expand`.
 """
 
 import math
@@ -69,6 +78,7 @@ def _write(row: ndarray, n: int, value: float32) -> None:
 
 @compiled
 def _descend(logits: ndarray, left: ndarray, right: ndarray, mu: ndarray) -> None:
+    """Fill `left`, `right` and `mu` from one sample's logits."""
     for n in range(len(logits)):  # two short loops, since a CPU overlaps their rounds better
         size = abs(_read(logits, n))
         left[n] = _exp_negative(size if size < _SATURATED else _SATURATED)
@@ -99,7 +109,11 @@ def _probability(mu: ndarray, pi: ndarray) -> float32:
 
 @compiled
 def _ascend(below: ndarray, left: ndarray, right: ndarray, gradient: ndarray) -> None:
-    """Sum ξ up the tree in `below`, writing each level's gradient on the way."""
+    """Sum ξ up the tree in `below`, [leaves], writing `gradient`, [nodes], on the way.
+
+    Raising f scales μ by 1 − d on the node's left and by −d on its right, and −log P changes by
+    minus those factors times each side's share A of P. So ∂L/∂f = d A_right − (1 − d) A_left.
+    """
     width = len(below) // 2
     while width:
         d, not_d, out = left[width - 1 :], right[width - 1 :], gradient[width - 1 :]
@@ -127,6 +141,7 @@ def _walk(
     counts: ndarray,
     losses: ndarray,
 ) -> None:
+    """Write each sample's loss to `losses`, and its gradient over its row of `logits`."""
     left, right, mu = np.empty_like(leaves[0]), np.empty_like(leaves[0]), np.empty_like(leaves[0])
     xi = mu
     for i in samples:

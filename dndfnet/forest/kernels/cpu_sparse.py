@@ -78,6 +78,10 @@ def _follow(
     votes: ndarray,
     dropped: ndarray,
 ) -> None:
+    """Add to `votes`, [samples, classes], and `dropped`, [samples], which start as zeros.
+
+    `least`, `starts`, `classes` and `excess` are the fields of `NodeMeans`.
+    """
     columns = np.zeros(8 * mask.shape[1], np.uint32)
     # The nodes that have been reached at one level, and then their children.
     slots, next_slots = np.empty(2 * paths, np.int64), np.empty(2 * paths, np.int64)

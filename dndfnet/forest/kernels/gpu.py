@@ -3,6 +3,17 @@
 One program takes one sample. Its lanes are the slots of the level that ends the tree's *crown*,
 and each lane goes depth-first through its own subtree below that. Since the children of slot j are
 j and j + width, neighbouring lanes always touch neighbouring addresses.
+
+`Kernels` documents the functions at the end. The Triton ones share these arguments:
+    logits, gradient: Pointers to f and ∂L/∂f, of all samples in a kernel and of one in a helper.
+    leaves, counts: Pointers to π and the sums of ξ. `pi` points to one class's row.
+    slot, mu: Each lane's place in its level, and the μ that has reached it. In a kernel, `mu`
+        points to [samples, leaves].
+    CROWN: How many levels the crown has.
+    WIDTH, LEAVES: How many nodes the present level has, and how many leaves the tree has.
+    ROW: The length of a row of logits, which is LEAVES − 1, or LEAVES with a spare column.
+    COUNT: Whether to add ξ to `counts`.
+    BLOCK: How many leaves or inputs a program takes at a time.
 """
 
 from typing import Any
@@ -85,7 +96,11 @@ def _ascend(
     WIDTH: constexpr,
     LEAVES: constexpr,
 ) -> tensor:
-    """A of each slot, writing the gradient of every node at or under it."""
+    """A of each slot, writing the gradient of every node at or under it. `scale` is 1 / P.
+
+    A is the sum of ξ = μ π / P over the leaves below. Raising f scales μ by 1 − d on the node's
+    left and by −d on its right, so the gradient of −log P is d A_right − (1 − d) A_left.
+    """
     if WIDTH == LEAVES:
         below = _flush(mu * tl.load(pi + slot) * scale)
         if COUNT:
@@ -182,7 +197,11 @@ def _add_counts(
     BLOCK: constexpr,
     LEAVES: constexpr,
 ) -> None:
-    """One program a class and block of leaves, so that each count is summed in one order."""
+    """One program a class and block of leaves, so that each count is summed in one order.
+
+    `order` sorts the samples by class, `starts` has each class's first place in it, and
+    `probabilities` has each sample's P.
+    """
     label = tl.program_id(0).to(tl.int64)
     position, end = tl.load(starts + label), tl.load(starts + label + 1)
     if position < end:
@@ -212,7 +231,7 @@ def _respread(
     ROWS: constexpr,
     BLOCK: constexpr,
 ) -> None:
-    """Copy from `weight` to `dense`, or back."""
+    """Copy ROWS nodes from `weight`, [nodes, WEIGHTS], to `dense`, [nodes, INPUTS], or back."""
     node = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     before = tl.zeros((ROWS, 1), tl.int32)
     for start in range(0, INPUTS, BLOCK):

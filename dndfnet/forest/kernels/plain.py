@@ -43,6 +43,16 @@ def route(logits: Tensor) -> Tensor:
 def walk(
     logits: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """The loss is L = −log P, with P = Σ_ℓ μ_ℓ π_ℓy.
+
+    Under node n, each μ_ℓ has a factor d_n = σ(f_n) on the left, or 1 − d_n on the right. Since
+    σ′ = d (1 − d), ∂μ_ℓ/∂f_n is (1 − d_n) μ_ℓ on the left and −d_n μ_ℓ on the right. With
+    ξ_ℓ = μ_ℓ π_ℓy / P, and A the sum of ξ over the leaves on one side,
+
+        ∂L/∂f_n = −Σ_ℓ (π_ℓy / P) ∂μ_ℓ/∂f_n = d_n A_right − (1 − d_n) A_left.
+
+    A node's own sum is A_left + A_right, so one pass from the leaves up gives every gradient.
+    """
     left, right = _decisions(logits)
     below, probability = _responsibilities(_descend(left, right), labels, leaves)
     if counts is not None:

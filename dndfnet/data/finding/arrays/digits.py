@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dndfnet.data.finding.index import Entry, build_index
+from dndfnet.data.finding.index import IndexEntry, build_index
 from dndfnet.data.image_set import ImageSet, Pixels
 
 _VALIDATION_EVERY = 5
@@ -20,7 +20,7 @@ def digits(split: str) -> ImageSet:
     for digit in np.unique(data.target):
         validation[np.flatnonzero(data.target == digit)[::_VALIDATION_EVERY]] = True
     entries = (
-        Entry(f"digit_{row:04d}", str(data.target[row]), data.images[row].size, offset=row)
+        IndexEntry(f"digit_{row:04d}", str(data.target[row]), data.images[row].size, offset=row)
         for row in np.flatnonzero(validation == (split == "val")).tolist()
     )
     index = build_index(Path("scikit-learn's digits"), "built in", entries)

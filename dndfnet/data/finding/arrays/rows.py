@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dndfnet.data.finding.index import Entry, Index, build_index
+from dndfnet.data.finding.index import Index, IndexEntry, build_index
 
 
 def index_rows(
@@ -15,7 +15,7 @@ def index_rows(
     """The index's `offsets` are the rows' numbers."""
     entries = (
         # A checksum stands in for a file's size, so that fingerprints follow the content.
-        Entry(f"{name}[{number:08d}]", str(label), zlib.crc32(row.data), offset=number)
+        IndexEntry(f"{name}[{number:08d}]", str(label), zlib.crc32(row.data), offset=number)
         for number, (label, row) in enumerate(zip(labels, rows, strict=True))
     )
     return build_index(source, layout, entries)

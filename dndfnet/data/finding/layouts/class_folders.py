@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dndfnet.data.finding.index import WORDNET_ID, Entry
+from dndfnet.data.finding.index import WORDNET_ID, IndexEntry
 from dndfnet.data.finding.layouts.scan import Scan, a_few, real_first
 from dndfnet.errors import UserError
 
 _LISTING_THREADS = 8  # on a network file system, listing is mostly waiting
 
 
-def class_folder_entries(scan: Scan, subfolders: list[str], prefix: str) -> Iterator[Entry]:
+def class_folder_entries(scan: Scan, subfolders: list[str], prefix: str) -> Iterator[IndexEntry]:
     folder = scan.place.folder / prefix
     # A second link to a class's folder is not a second class, nor is a link upwards a class.
     classes: dict[Path, str] = {}
@@ -28,13 +28,13 @@ def class_folder_entries(scan: Scan, subfolders: list[str], prefix: str) -> Iter
         for label, images in zip(classes.values(), listings, strict=True):
             inner.append({name.partition("/")[0] for name, _ in images if "/" in name})
             for name, size in images:
-                yield Entry(f"{prefix}{label}/{name}", label, size)
-        _doubt_the_classes(scan, [*classes.values()], [each for each in inner if each])
+                yield IndexEntry(f"{prefix}{label}/{name}", label, size)
+        _warn_about_nested_classes(scan, [*classes.values()], [each for each in inner if each])
     finally:
         threads.shutdown(cancel_futures=True)
 
 
-def _doubt_the_classes(scan: Scan, classes: list[str], inner: list[set[str]]) -> None:
+def _warn_about_nested_classes(scan: Scan, classes: list[str], inner: list[set[str]]) -> None:
     """Folders that all hold the same subfolders may be splits, under names that do not say so."""
     if len(inner) < 2 or len(shared := set.intersection(*inner)) < 2:
         return

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from dndfnet.data.finding.index import WORDNET_ID, Entry, stem
+from dndfnet.data.finding.index import WORDNET_ID, IndexEntry, stem
 from dndfnet.data.finding.layouts.label_tables import read_label_file, require_decoded, text_lines
 from dndfnet.data.finding.layouts.places import is_below_root
 from dndfnet.data.finding.layouts.scan import Scan, a_few
@@ -39,8 +39,8 @@ def read_class_list(path: Path) -> list[str]:
 
 
 def with_class_names(
-    scan: Scan, entries: Iterable[Entry], stored_names: Sequence[str] = ()
-) -> Iterator[Entry]:
+    scan: Scan, entries: Iterable[IndexEntry], stored_names: Sequence[str] = ()
+) -> Iterator[IndexEntry]:
     """Replace integer labels by classes, if the data says anywhere which they are."""
     listed = list(entries)
     most = max((entry.label for entry in listed if isinstance(entry.label, int)), default=None)
@@ -94,7 +94,7 @@ def _from_metadata(names: Sequence[str]) -> dict[int, str]:
     return dict(enumerate(as_imagenet_ids(names) or (names if informative else ())))
 
 
-def _from_files(scan: Scan, entries: Sequence[Entry]) -> dict[int, str]:
+def _from_files(scan: Scan, entries: Sequence[IndexEntry]) -> dict[int, str]:
     """Names such as n01440764_18.JPEG show what the numbers mean."""
     names: dict[int, str] = {}
     for entry in entries:

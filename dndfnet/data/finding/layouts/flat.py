@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
-from dndfnet.data.finding.index import WORDNET_ID, Entry, stem
+from dndfnet.data.finding.index import WORDNET_ID, IndexEntry, stem
 from dndfnet.data.finding.layouts.class_lists import with_class_names
 from dndfnet.data.finding.layouts.devkit import (
     GROUND_TRUTH,
@@ -29,7 +29,7 @@ _MOST_TABLES = 50  # with more, they are the images' captions
 
 def flat_entries(
     scan: Scan, images: Sequence[Found], folder: Path
-) -> tuple[str, Iterator[Entry]] | None:
+) -> tuple[str, Iterator[IndexEntry]] | None:
     """Where the labels came from, and the labelled images. None if they have no labels."""
     stems = [stem(image.name) for image in images]
     named = {name: ids[-1] for name in stems if (ids := WORDNET_ID.findall(name))}
@@ -91,7 +91,7 @@ def _any_table(
 
 def _numbers_named(
     scan: Scan, images: Sequence[Found], labels: Mapping[str, str], table: Path
-) -> Iterator[Entry]:
+) -> Iterator[IndexEntry]:
     """Caffe's lists have numbers. Its train.txt says which folder or class id each stands for."""
     entries = _labelled(scan, images, labels, table)
     if not labels or not all(map(str.isdecimal, labels.values())):
@@ -105,13 +105,13 @@ def _numbers_named(
 
 def _labelled(
     scan: Scan, images: Sequence[Found], labels: Mapping[str, str], source: object
-) -> Iterator[Entry]:
+) -> Iterator[IndexEntry]:
     """An unlabelled image is a stray, unless it is named like the labelled ones."""
     present, unlabelled = set(), []
     for image in images:
         if label := labels.get(key := stem(image.name)):
             present.add(key)
-            yield Entry(image.name, label, *image[1:])
+            yield IndexEntry(image.name, label, *image[1:])
         else:
             unlabelled.append(image.name)
     if unlabelled:

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 
 from dndfnet.data.decoding.storage import parquet_image_column
-from dndfnet.data.finding.index import Entry
+from dndfnet.data.finding.index import IndexEntry
 from dndfnet.data.finding.layouts.class_lists import with_class_names
 from dndfnet.data.finding.layouts.scan import Scan, damaged_archive
 from dndfnet.data.finding.layouts.shards import require_every_shard
@@ -18,7 +18,7 @@ _LABEL_COLUMNS = ("label", "labels", "cls")
 _ROWS_AT_A_TIME = 256
 
 
-def parquet_entries(scan: Scan) -> Iterator[Entry]:
+def parquet_entries(scan: Scan) -> Iterator[IndexEntry]:
     require_every_shard(scan)
     for archive in scan.place.archives:  # find a bad file now, not after reading all the others
         with _opened(scan, archive) as (file, _, label):
@@ -26,7 +26,7 @@ def parquet_entries(scan: Scan) -> Iterator[Entry]:
     return with_class_names(scan, _rows(scan), names)
 
 
-def _rows(scan: Scan) -> Iterator[Entry]:
+def _rows(scan: Scan) -> Iterator[IndexEntry]:
     for archive in scan.place.archives:
         with _opened(scan, archive) as (file, image_column, label_column):
             batches = file.iter_batches(_ROWS_AT_A_TIME, columns=[image_column, label_column])
@@ -38,7 +38,7 @@ def _rows(scan: Scan) -> Iterator[Entry]:
                         "and needs an integer or a class name."
                     )
                 name = image.get("path") or f"row {number}"
-                yield Entry(name, label, len(image.get("bytes") or b""), archive, number)
+                yield IndexEntry(name, label, len(image.get("bytes") or b""), archive, number)
 
 
 @contextmanager

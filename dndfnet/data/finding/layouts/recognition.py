@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from dndfnet.data.finding.index import WORDNET_ID, Entry, stem
+from dndfnet.data.finding.index import WORDNET_ID, IndexEntry, stem
 from dndfnet.data.finding.layouts.class_folders import class_folder_entries
 from dndfnet.data.finding.layouts.class_lists import class_in_name
 from dndfnet.data.finding.layouts.devkit import VALIDATION_IMAGE
@@ -15,7 +15,7 @@ from dndfnet.data.finding.layouts.tars import tar_entries
 from dndfnet.errors import UserError
 
 
-def recognise(scan: Scan) -> tuple[str, Iterator[Entry]]:
+def recognise(scan: Scan) -> tuple[str, Iterator[IndexEntry]]:
     """The layout's name, and its entries in any order."""
     folder, archives = scan.place.folder, scan.place.archives
     if archives and archives[0].lower().endswith(".parquet"):
@@ -44,7 +44,7 @@ def recognise(scan: Scan) -> tuple[str, Iterator[Entry]]:
     if labelled := flat_entries(scan, images, folder / prefix):
         return f"a flat folder, {labelled[0]}", labelled[1]
     if names := [name for name in prefix.split("/")[:-1] if not _only_wraps(name)]:
-        return "class folders", (Entry(each.name, names[-1], each.size) for each in images)
+        return "class folders", (IndexEntry(each.name, names[-1], each.size) for each in images)
     raise no_labels(scan)
 
 

@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import IO
 
-from dndfnet.data.finding.index import Entry
+from dndfnet.data.finding.index import IndexEntry
 from dndfnet.data.finding.layouts.class_lists import with_class_names
 from dndfnet.data.finding.layouts.flat import flat_entries, no_labels
 from dndfnet.data.finding.layouts.places import is_clutter, is_image, split_named
@@ -21,7 +21,7 @@ _MEMBERS_TO_RECOGNISE = 20
 _Members = Generator[tuple[tarfile.TarInfo, tarfile.TarFile], None, None]
 
 
-def tar_entries(scan: Scan) -> tuple[str, Iterator[Entry]]:
+def tar_entries(scan: Scan) -> tuple[str, Iterator[IndexEntry]]:
     with closing(_members(scan, scan.place.archives[0])) as members:
         first = [member.name.lower() for member, _ in islice(members, _MEMBERS_TO_RECOGNISE)]
     if any(name.endswith(".tar") for name in first):
@@ -38,7 +38,9 @@ def tar_entries(scan: Scan) -> tuple[str, Iterator[Entry]]:
     ]
     folders = _class_folders([image.name for image in images], scan)
     if len(set(folders)) > 1 and all(folders):
-        entries = (Entry(i.name, name, *i[1:]) for i, name in zip(images, folders, strict=True))
+        entries = (
+            IndexEntry(i.name, name, *i[1:]) for i, name in zip(images, folders, strict=True)
+        )
         return "a tar of class folders", entries
     if not (labelled := flat_entries(scan, images, scan.place.folder)):
         raise no_labels(scan)
@@ -58,7 +60,7 @@ def _class_folders(names: list[str], scan: Scan) -> list[str]:
     return first if is_nested or set(last) == {"images"} else last
 
 
-def _nested_entries(scan: Scan) -> Iterator[Entry]:
+def _nested_entries(scan: Scan) -> Iterator[IndexEntry]:
     for archive in scan.place.archives:
         for outer, tar in _members(scan, archive):
             if outer.name.lower().endswith(".tar") and (file := tar.extractfile(outer)):
@@ -66,12 +68,12 @@ def _nested_entries(scan: Scan) -> Iterator[Entry]:
                 for inner, _ in _members_of(file, scan.place.folder / archive / f"{label}.tar"):
                     if scan.takes(inner.name, within=f"{archive}/{label}.tar"):
                         offset = outer.offset_data + inner.offset_data
-                        yield Entry(inner.name, label, inner.size, archive, offset)
+                        yield IndexEntry(inner.name, label, inner.size, archive, offset)
             else:
                 scan.leave_out(f"{archive}/{outer.name}")
 
 
-def _webdataset_entries(scan: Scan) -> Iterator[Entry]:
+def _webdataset_entries(scan: Scan) -> Iterator[IndexEntry]:
     """The members of one sample share their name up to its first dot."""
     for archive in scan.place.archives:
         images: dict[str, tarfile.TarInfo] = {}
@@ -92,7 +94,7 @@ def _webdataset_entries(scan: Scan) -> Iterator[Entry]:
                     f"{image.name} in {scan.place.folder / archive} has no .cls member that "
                     "holds an integer. Write the shard again with one for each image."
                 ) from None
-            yield Entry(image.name, label, image.size, archive, image.offset_data)
+            yield IndexEntry(image.name, label, image.size, archive, image.offset_data)
         if labels:
             raise UserError(
                 f"{next(iter(labels)).lstrip('/')}.cls in {scan.place.folder / archive} has no "

@@ -10,7 +10,9 @@ from dndfnet.training.order import SampleOrder
 _FEW_SAMPLES_A_CLASS = 20
 
 
-def doubts(config: Config, network: Network, order: SampleOrder, classes: int) -> Iterator[str]:
+def setting_warnings(
+    config: Config, network: Network, order: SampleOrder, classes: int
+) -> Iterator[str]:
     batch = min(config.train.batch_size, order.images)
     last_batch, enough = order.images % batch or batch, _FEW_SAMPLES_A_CLASS * classes
     if network.trees and config.forest.leaf_schedule == "batch":

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress(
+def image_bar(
     title: str, total: int | None = None, done: int = 0, items: Iterable[Any] | None = None
 ) -> tqdm:
     """A bar on a terminal, and an update every half minute in a log. Short jobs show nothing."""
