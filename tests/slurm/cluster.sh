@@ -1,6 +1,6 @@
 #!/bin/bash
 # Run a command, or a shell, beside a real two-node Slurm that ends with it:
-#   sudo tests/slurm/cluster.sh [COMMAND...]
+#   tests/slurm/cluster.sh [COMMAND...]
 # The cluster has its own network, processes, host names and folder, so it neither meets a Slurm
 # that this machine belongs to nor leaves anything behind.
 set -euo pipefail
@@ -16,8 +16,8 @@ if [[ ${1-} != --inside ]]; then
         command -v "$program" >/dev/null || refuse "there is no $program." \
             "On Debian: apt-get install slurmctld slurmd slurm-client munge iproute2"
     done
-    ((EUID == 0)) || refuse "it needs root."
     apart=(unshare --net --uts --pid --fork --kill-child --mount-proc)
+    ((EUID == 0)) || apart+=(--map-current-user --keep-caps)
     reason=$("${apart[@]}" true 2>&1) || refuse "it needs namespaces of its own ($reason)."
     # Not under TMPDIR, which may be too long for the name of a socket.
     folder=$(mktemp -d /tmp/dndfnet-slurm.XXXXXX)
@@ -47,7 +47,8 @@ echo 'CgroupPlugin=cgroup/v1' >"$folder/cgroup.conf"
 cat >"$SLURM_CONF" <<END
 ClusterName=local
 SlurmctldHost=login
-SlurmUser=root
+SlurmUser=$(id -un)
+SlurmdUser=$(id -un)
 StateSaveLocation=$folder/state
 SlurmctldPidFile=$folder/slurmctld.pid
 SlurmdSpoolDir=$folder/%n
@@ -92,8 +93,9 @@ await() {
 daemon() { setsid --fork "${@:2}" </dev/null >"$folder/$1.log" 2>&1; }
 
 (umask 077 && head -c 128 /dev/urandom >"$folder/munge.key")
-daemon munged munged --foreground --socket="$folder/munge.socket" --key-file="$folder/munge.key" \
-    --pid-file="$folder/munge.pid" --seed-file="$folder/munge.seed"
+# Forced, since in a user's namespace /tmp seems to have no owner.
+daemon munged munged --foreground --force --socket="$folder/munge.socket" \
+    --key-file="$folder/munge.key" --pid-file="$folder/munge.pid" --seed-file="$folder/munge.seed"
 await test -S "$folder/munge.socket"
 daemon slurmctld slurmctld -D
 daemon node1 slurmd -D -N node1
