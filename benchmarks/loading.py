@@ -25,6 +25,7 @@ from dndfnet.config.data import DataConfig
 from dndfnet.data.decoding.views import ViewName
 from dndfnet.data.sets import open_images
 from dndfnet.errors import UserError
+from dndfnet.reports.table import Cell, Estimate, Table
 
 BATCH = 64
 IMAGENET_IMAGES = 1_281_167
@@ -107,13 +108,14 @@ def speed(scratch: Path, options: argparse.Namespace) -> None:
         for _ in range(options.rounds)
     ]
     print(f"{options.size} pixels, {options.workers} workers, medians of {options.rounds} rounds\n")
-    print("| Loader | Images a second | Times ImageFolder (range) | First batch |")
-    print("|---|---|---|---|")
+    rows: list[list[Cell]] = []
     for name in contenders:
         rate, first = np.median([result[name] for result in rounds], axis=0)
         ratios = [result[name][0] / result["torchvision ImageFolder"][0] for result in rounds]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {name} | {rate:,.0f} | {ratio} | {first:.2f} s |")
+        ratio = Estimate(statistics.median(ratios), min(ratios), max(ratios))
+        rows.append([name, round(rate), ratio, float(first)])
+    columns = "Loader", "Images a second", "Times ImageFolder", "Seconds to the first batch"
+    print(Table("", "", columns, rows).text())
 
 
 def agreement(scratch: Path, options: argparse.Namespace) -> None:

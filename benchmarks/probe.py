@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from threading import Event
 
@@ -52,12 +53,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="Tiny ImageNet")
     data = parser.parse_args().data
     logging.getLogger("dndfnet").setLevel(logging.WARNING)
-    print("| Classes | Images a class | `probe` | scikit-learn |\n|--:|--:|--:|--:|")
     try:
-        for classes in (10, 40, 200):
-            for per_class in (50, 500):
-                ours, theirs = errors(data, classes, per_class)
-                print(f"| {classes} | {per_class} | {ours:.1f} | {theirs:.1f} |", flush=True)
+        for classes, per_class in product((10, 40, 200), (50, 500)):
+            scores = "{:.1f}%, scikit-learn {:.1f}%".format(*errors(data, classes, per_class))
+            print(f"{classes} classes of {per_class} images: {scores}", flush=True)
     except UserError as error:
         sys.exit(f"error: {error}")
 

@@ -1,4 +1,4 @@
-"""The tables and the plot, from the timings."""
+"""The tables and the plot, from the timings. The page has each race's first rival, and misses."""
 
 import statistics
 from collections.abc import Iterator
@@ -8,18 +8,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from benchmarks.pages import write_passage
-from benchmarks.speed.suite import GROWTH, RATIOS, UPKEEP
-from benchmarks.speed.timing import Measured, Race
+from benchmarks.speed.suite import GROWTH, RATIOS
+from benchmarks.speed.timing import Race
 from benchmarks.speed.trees import FLOOR, OURS, TEXTBOOK
+from dndfnet.files import write_text
+from dndfnet.reports.table import Cell, Estimate, Table
+
+_COLUMNS = "Work", "ms", "Beside", "Time ratio", "Target", "Its ms", "Peak MB", "Its peak MB"
 
 
 def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -> None:
     lines = [f"Measured on {machine}."]
-    if races.keys() & RATIOS.keys():
-        lines += ["", *_ratio_table(races, on_gpu)]
-    if UPKEEP in races:
-        lines += ["", "| One tree with 2,064 features | ms |", "|---|--:|"]
-        lines += [f"| {name.capitalize()} | {_ms(each)} |" for name, each in races[UPKEEP].items()]
+    if rows := [*_rows(races, on_gpu)]:
+        everything = Table("", "", _COLUMNS, [row for row, _ in rows])
+        write_text(page.with_suffix(".csv"), everything.csv())
+        leading = [row[:5] for row, leads in rows if leads]
+        lines += ["", *Table("", "", _COLUMNS[:5], leading).markdown_rows()]
     if axes := [axis for axis in GROWTH if axis in races]:
         plot = page.with_suffix(".png")
         _plot({axis: races[axis] for axis in axes}).savefig(plot, dpi=100)
@@ -27,28 +31,19 @@ def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -
     write_passage(page, "benchmarks.speed", lines)
 
 
-def _ratio_table(races: dict[str, Race], on_gpu: bool) -> Iterator[str]:
-    yield "| Work | Way | ms | Peak MB | dndfnet's time ÷ this | Target |"
-    yield "|---|---|--:|--:|---|---|"
+def _rows(races: dict[str, Race], on_gpu: bool) -> Iterator[tuple[list[Cell], bool]]:
     for name, event in RATIOS.items():
-        targets = (on_gpu and event.gpu_targets) or event.targets
-        if races.get(name) == {}:
-            yield f"| {event.title} | not measured: this device has no such arithmetic | | | | |"
-        for way, measured in races.get(name, {}).items():
-            cells = [event.title, f"**{way}**", _ms(measured), f"{measured.megabytes:,.0f}", "", ""]
-            if way != OURS:
-                ratios = races[name][OURS].over(measured)
-                ratio = statistics.median(ratios)
-                cells[:2] = "", way
-                cells[4] = f"{ratio:.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
-                if limit := targets.get(way):
-                    cells[5] = f"≤ {limit:.3g}: {'met' if ratio <= limit else '**missed**'}"
-            yield f"| {' | '.join(cells)} |"
-
-
-def _ms(measured: Measured) -> str:
-    ms = 1000 * measured.median
-    return f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}"
+        targets, race = (on_gpu and event.gpu_targets) or event.targets, races.get(name, {})
+        for number, way in enumerate(way for way in race if way != OURS):
+            ours, theirs = race[OURS], race[way]
+            ratios = ours.over(theirs)
+            ratio = Estimate(*(round(f(ratios), 3) for f in (statistics.median, min, max)))
+            missed = ratio.value > targets.get(way, ratio.value)
+            target = f"{targets[way]:.3g}{', missed' * missed}" if way in targets else ""
+            times = [round(1000 * each.median) for each in (ours, theirs)]
+            peaks = [round(each.megabytes) for each in (ours, theirs)]
+            leads = (missed or (bool(targets) and not number)) and "saturated" not in name
+            yield [event.title, times[0], way, ratio, target, times[1], *peaks], leads
 
 
 def _plot(races: dict[str, Race]) -> Figure:

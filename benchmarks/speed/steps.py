@@ -10,6 +10,7 @@ import torch
 from benchmarks.speed.timing import Bench, Case, Race, race
 from benchmarks.speed.trees import FLOOR, OURS
 from dndfnet.cli.settings import run_config
+from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
 from dndfnet.evaluation.tree_use import TreeUse
 from dndfnet.forest.fitting import refresh_tree
@@ -25,14 +26,16 @@ SOFTMAX, PER_NODE = "softmax network", "per-node inputs"
 MODERN = ("experiment=modern", "train.clip_norm=null", "softmax.label_smoothing=0")
 
 
-def _training_step(bench: Bench, *overrides: str) -> TrainingStep:
+def network_of(bench: Bench, *overrides: str) -> tuple[Network, Config]:
     sizes = [f"forest.depth={bench.depth}", f"forest.trees={bench.trees}"]
     sizes += [f"forest.split_inputs={bench.inputs}", f"backbone.name={bench.backbone}"]
     config = run_config([*sizes, f"train.batch_size={bench.batch}", *overrides])
     torch.manual_seed(0)
-    return TrainingStep(
-        Network(config, bench.classes).to(bench.device), config, Ranks(bench.device)
-    )
+    return Network(config, bench.classes).to(bench.device), config
+
+
+def _training_step(bench: Bench, *overrides: str) -> TrainingStep:
+    return TrainingStep(*network_of(bench, *overrides), Ranks(bench.device))
 
 
 def _step(bench: Bench, *overrides: str) -> Case:
@@ -73,8 +76,7 @@ def paper_step(bench: Bench) -> Race:
 @torch.no_grad()
 def scoring(bench: Bench, inputs_per: str) -> Race:
     """The forests' part of eval.py, with the statistics that it keeps for the report."""
-    settings = "experiment=paper", "train.momentum=0", f"forest.inputs_per={inputs_per}"
-    network = _training_step(bench, *settings).network
+    network, _ = network_of(bench, "experiment=paper", f"forest.inputs_per={inputs_per}")
     use = TreeUse(network.trees, bench.device)
     features = [torch.randn(bench.batch, width, device=bench.device) for width in network.widths]
     heads = list(zip(network.heads, features, strict=True))
@@ -92,7 +94,7 @@ def scoring(bench: Bench, inputs_per: str) -> Race:
     return race(bench, 3, {OURS: ours, FLOOR: Case(products)})
 
 
-def upkeep(bench: Bench) -> Race:
+def overheads(bench: Bench) -> Race:
     """What a step does to the last forest's tree besides its products and its walk."""
     training = _training_step(bench, "experiment=paper", "forest.trees=1")
     tree = training.network.trees[-1]
@@ -103,7 +105,7 @@ def upkeep(bench: Bench) -> Race:
         weight.grad = torch.zeros_like(weight)
 
     cases = {
-        "copying its weights, for scale": Case(lambda: weight.detach().clone()),
+        OURS: Case(lambda: weight.detach().clone()),
         "expanding its weights": Case(tree.splits.matrix),
         "gathering their gradient": Case(lambda: tree.splits._gather(dense)),
         "the optimiser's step": Case(lambda: training.optimizer.step(1e-6), give_gradient),

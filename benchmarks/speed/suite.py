@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from benchmarks.speed import steps, trees
+from benchmarks.speed import inference, steps, trees
+from benchmarks.speed.inference import DENSE, EXACT
 from benchmarks.speed.steps import SOFTMAX
 from benchmarks.speed.timing import Bench, Race
 from benchmarks.speed.trees import COMPILED, FLOOR, LINEAR, TEXTBOOK, TRAFFIC
@@ -67,12 +68,14 @@ RATIOS = {
         for unit in ("node", "tree")
     },
     "saving": Event("Waiting for a checkpoint of 9 trees", steps.saving),
+    "overheads": Event("Copying one tree's weights", steps.overheads),
+    "routed-one": Event("One image, whole model, 16 paths", inference.whole_model, {SOFTMAX: 2}),
+    "routed": Event("256 images, 30 trees, 16 paths", inference.forests, {EXACT: 1 / 3}),
+    "exact-one": Event("One image, 30 trees, exact", inference.one_image, {DENSE: 1 / 3}),
 }
-UPKEEP = "upkeep"
 GROWTH = ("depth", "trees", "classes", "batch")
 
 RACES: dict[str, Callable[[Bench], Race]] = {
     **{name: event.run for name, event in RATIOS.items()},
-    UPKEEP: steps.upkeep,
     **{axis: partial(trees.growth, axis=axis) for axis in GROWTH},
 }

@@ -1,6 +1,7 @@
-"""Run the trials of stages.yaml that have no result yet, and write the tables of docs/results.md.
+"""Run the trials of stages.yaml that have no result yet, and write docs/results/trials.csv.
 
-It can be interrupted and started again. To repeat the whole study, give a --page of your own.
+It can be interrupted and started again. To repeat the whole study, give a --page of your own,
+such as mine.md. The table then goes there, and the results into the folder mine/.
 """
 
 import argparse
@@ -10,34 +11,34 @@ import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
+from benchmarks.pages import write_passage
 from benchmarks.runs import REPOSITORY
-from benchmarks.study.page import write_stage, write_variables
+from benchmarks.study.figures import write_curves
 from benchmarks.study.results import Results, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
+from benchmarks.study.tables import trials_table
 from benchmarks.study.trial import TrialSetup, run_trial
 from dndfnet.errors import UserError
+from dndfnet.files import write_text
 
 STAGES = Path(__file__).with_name("stages.yaml")
 MANUAL = REPOSITORY / "docs/results.md"
 
 
-def study(stages: list[Stage], page: Path, setup: TrialSetup | None = None, jobs: int = 1) -> None:
-    """Results are kept in a folder beside the page. Without a setup, nothing is trained."""
+def tabulate(stages: list[Stage], page: Path) -> None:
     results = Results(page.with_suffix(""))
+    table = trials_table(stages, results)
+    if page.resolve() != MANUAL:
+        write_passage(page, "benchmarks.study", table.markdown_rows())
+    write_text(results.folder / "trials.csv", table.csv())
+    for stage in stages:
+        if stage.figure:
+            write_curves(stage, results)
 
-    def write_page() -> None:
-        if variables := stages[0].variables:
-            write_variables(page, variables)
-        for stage in stages:
-            write_stage(page, stage, results)
 
-    write_page()  # a page that cannot be written should fail before hours of training
-    runs = all_runs(stages)
-    missing = [each for each in runs if not results.of(each)]
-    print(f"{len(runs) - len(missing)} of {len(runs)} runs have a result in {results.folder}.")
-    if not (setup and missing):
-        return
-    print(f"Training the rest, {jobs} at a time. Their runs are in {setup.runs}.", flush=True)
+def train(stages: list[Stage], results: Results, setup: TrialSetup, jobs: int = 1) -> None:
+    missing = [each for each in all_runs(stages) if not results.of(each)]
+    print(f"Training {len(missing)} runs, {jobs} at a time, in {setup.runs}.", flush=True)
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("forkserver"))
     try:
         started = {pool.submit(run_trial, each, setup): each for each in missing}
@@ -46,7 +47,6 @@ def study(stages: list[Stage], page: Path, setup: TrialSetup | None = None, jobs
             print(f"{count} of {len(started)}: {' '.join(started[trial])}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
-        write_page()
 
 
 def runs_folder(page: Path, precision: str) -> Path:
@@ -57,15 +57,10 @@ def runs_folder(page: Path, precision: str) -> Path:
 def parse_arguments(stages: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.study", description=__doc__)
     parser.add_argument("--data", type=Path, help="Tiny ImageNet; without it, nothing is trained")
-    parser.add_argument("--only", nargs="+", choices=stages, default=stages)
-    parser.add_argument("--page", type=Path, default=MANUAL, help="default: docs/results.md")
+    parser.add_argument("--only", nargs="+", choices=stages, default=stages, help="train these")
+    parser.add_argument("--page", type=Path, default=MANUAL)
     parser.add_argument("--jobs", type=int, default=2, help="trials at a time; default: 2")
-    parser.add_argument(
-        "--precision",
-        choices=["float32", "bfloat16"],
-        default="float32",
-        help="bfloat16 is faster on hardware that has it, and far slower elsewhere",
-    )
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     if arguments.page.suffix != ".md" or arguments.jobs < 1:
         parser.error("give --page a .md file, and --jobs at least 1")
@@ -75,17 +70,20 @@ def parse_arguments(stages: list[str]) -> argparse.Namespace:
 def main() -> None:
     try:
         stages = read_stages(STAGES)
-        arguments = parse_arguments(list(stages))
-        runs = runs_folder(arguments.page, arguments.precision)
-        threads = max(1, len(os.sched_getaffinity(0)) // arguments.jobs)
-        setup = arguments.data and TrialSetup(arguments.data, runs, threads, arguments.precision)
-        arguments.page.parent.mkdir(parents=True, exist_ok=True)
-        study([stages[name] for name in arguments.only], arguments.page, setup, arguments.jobs)
+        given = parse_arguments(list(stages))
+        results = Results(given.page.with_suffix(""))
+        tabulate([*stages.values()], given.page)  # if this fails, it should before any training
+        if given.data:
+            threads = max(1, len(os.sched_getaffinity(0)) // given.jobs)
+            runs = runs_folder(given.page, given.precision)
+            setup = TrialSetup(given.data, runs, threads, given.precision)
+            train([stages[name] for name in given.only], results, setup, given.jobs)
+            tabulate([*stages.values()], given.page)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command continues the study.")
-    print(f"Wrote {arguments.page}")
+    print(f"Wrote {results.folder / 'trials.csv'}")
 
 
 if __name__ == "__main__":

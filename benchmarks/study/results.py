@@ -48,26 +48,28 @@ def errors_by_image(result: Result) -> np.ndarray:
 
 
 class Results:
-    """One small file a trial, named by its overrides, so that an edited trial is a new one."""
+    """One line of trials.jsonl a run. It is known by its overrides, so an edited trial is new."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._file = folder, folder / "trials.jsonl"
+        # Earlier releases kept each line in a file of its own.
+        files = [*folder.glob("?" * 12 + ".json"), *folder.glob(self._file.name)]
+        self._kept = {key: result for file in files for key, result in _read(file).items()}
 
     def of(self, overrides: list[str]) -> Result | None:
-        file = self._file(overrides)
-        if not file.exists():
-            return None
-        try:
-            result = dict(json.loads(file.read_bytes()))
-            if result["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{file} was written by a newer dndfnet. Upgrade dndfnet.")
-        except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{file} is damaged. Remove it to run its trial again.") from error
-        return result
+        return self._kept.get(trial_id(overrides))
 
     def keep(self, overrides: list[str], result: Result) -> None:
         kept = {"format_version": FORMAT_VERSION, "overrides": overrides, **result}
-        write_text(self._file(overrides), json.dumps(kept) + "\n")
+        self._kept |= Results(self.folder)._kept | {trial_id(overrides): kept}
+        write_text(self._file, "".join(f"{json.dumps(each)}\n" for each in self._kept.values()))
 
-    def _file(self, overrides: list[str]) -> Path:
-        return self.folder / f"{trial_id(overrides)}.json"
+
+def _read(file: Path) -> dict[str, Result]:
+    try:
+        results = [*map(json.loads, file.read_bytes().splitlines())]
+        if any(result["format_version"] > FORMAT_VERSION for result in results):
+            raise UserError(f"{file} was written by a newer dndfnet. Upgrade dndfnet.")
+        return {trial_id(result["overrides"]): result for result in results}
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{file} is damaged. Remove the broken line to run it again.") from error

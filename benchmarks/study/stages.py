@@ -19,6 +19,7 @@ class Stage:
     seeds: int = 0  # if any, each trial is run that often and compared with the first
     variables: dict[str, str] = field(default_factory=dict)  # what a $name stands for
     compare: bool = False  # each trial with the first, though there is one run of each
+    figure: bool = False  # whether to draw its curves
 
     def as_typed(self, trial: list[str]) -> list[str]:
         by_key = {override.partition("=")[0]: override for override in [*self.shared, *trial]}
@@ -35,6 +36,7 @@ class _Listed(BaseModel, extra="forbid"):
     trials: list[str]
     seeds: int = 0
     compare: bool = False
+    figure: bool = False
 
 
 class _File(BaseModel, extra="forbid"):
@@ -55,7 +57,9 @@ def read_stages(file: Path) -> dict[str, Stage]:
     for name, listed in study.stages.items():
         shared = " ".join(listed.shared).split()
         trials = [trial for line in listed.trials for trial in _swept(line.split())]
-        stages[name] = Stage(name, shared, trials, listed.seeds, variables, listed.compare)
+        stages[name] = Stage(
+            name, shared, trials, listed.seeds, variables, listed.compare, listed.figure
+        )
         try:
             all_runs([stages[name]])
         except (KeyError, ValueError) as error:

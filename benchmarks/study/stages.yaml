@@ -1,4 +1,4 @@
-# The trials of docs/results.md. Each is `shared` plus its own overrides, which win.
+# The trials of docs/results/trials.csv. Each is `shared` plus its own overrides, which win.
 # A search spells out every setting that it studies, so that a change of preset changes no trial.
 # A stage with `seeds` or `compare` sets each trial against its first. Only one without a
 # hold-out sees the validation images.
@@ -278,6 +278,7 @@ stages:
     trials:
       - forest.level_gain=2,1
       - head=softmax softmax.lr_multiplier=10,100
+    figure: true
 
   all_trees:
     shared: [*rung, data.first_classes=100 forest.depth=12 train.batch_size=10000]

@@ -85,13 +85,16 @@ class Table:
         records = self.records()
         return csv_lines([[*records[0]], *(record.values() for record in records)])
 
-    def markdown(self) -> str:
+    def markdown_rows(self) -> list[str]:
         def line(cells: Sequence[Cell]) -> str:
             return f"| {' | '.join(markdown_text(display(cell)) for cell in cells)} |"
 
         rule = "|".join("---:" if right else "---" for right in self.numeric)
-        lines = [f"## {self.title}", "", line(self.columns), f"|{rule}|", *map(line, self.rows)]
-        return "\n".join([*lines, "", markdown_text(self.note)]).rstrip() + "\n"
+        return [line(self.columns), f"|{rule}|", *map(line, self.rows)]
+
+    def markdown(self) -> str:
+        lines = [f"## {self.title}", "", *self.markdown_rows(), "", markdown_text(self.note)]
+        return "\n".join(lines).rstrip() + "\n"
 
     def latex(self) -> str:
         def line(cells: Sequence[Cell]) -> str:

@@ -40,7 +40,9 @@ def test_every_race_runs_and_reaches_the_page(tmp_path, monkeypatch):
     assert text.endswith("\nAfter\n")
     assert "stale" not in text
     assert "toy sizes" in text
-    assert all(event.title in text for event in RATIOS.values())
+    assert RATIOS["routed"].title in text
+    titles = [event.title for name, event in RATIOS.items() if not name.startswith("bfloat16")]
+    assert [title for title in titles if title not in page.with_suffix(".csv").read_text()] == []
     assert json.loads(page.with_suffix(".json").read_text())["races"].keys() == RACES.keys()
     assert page.with_suffix(".png").exists()
 
@@ -49,7 +51,7 @@ def test_every_race_runs_and_reaches_the_page(tmp_path, monkeypatch):
 def test_a_partial_run_overwrites_nothing_that_it_did_not_measure(tmp_path, kept):
     (tmp_path / "speed.json").write_text(kept)
     with pytest.raises(UserError, match="--page"):
-        measure(Bench.toy(torch.device("cpu")), ["upkeep"], tmp_path / "speed.md")
+        measure(Bench.toy(torch.device("cpu")), ["overheads"], tmp_path / "speed.md")
     assert [file.read_text() for file in tmp_path.iterdir()] == [kept]
 
 
@@ -58,8 +60,8 @@ def test_a_target_is_judged_by_the_median_of_the_rounds_ratios(tmp_path):
     race = {way: Measured(each, 0) for way, each in seconds.items()}
     write_page(tmp_path / "page.md", "paper", False, {"tree": race})
     text = (tmp_path / "page.md").read_text()
-    assert "1.20 (1.00–1.20) | ≤ 1.15: **missed**" in text
-    assert "0.20 (0.17–0.40) | ≤ 0.333: met" in text
+    assert "| floor | 1.20 (1.00 to 1.20) | 1.15, missed |" in text
+    assert '"textbook",0.2,0.167,0.4,"0.333",' in (tmp_path / "page.csv").read_text()
 
 
 def test_the_gpu_check_goes_on_after_a_failure_and_records_it(tmp_path):

@@ -1,43 +1,63 @@
 """The study trains for real, keeps each result, and tabulates only what was measured."""
 
+import csv
+import json
+import re
+import shutil
+
 import numpy as np
 import pytest
 
 from benchmarks.pages import END, mark
-from benchmarks.study.__main__ import MANUAL, STAGES, runs_folder, study
+from benchmarks.study.__main__ import MANUAL, STAGES, runs_folder, tabulate, train
 from benchmarks.study.results import Results, scores, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
+from benchmarks.study.tables import trials_table
 from benchmarks.study.trial import ON_VALIDATION, TrialSetup
 from dndfnet.cli.settings import run_config
 from dndfnet.errors import UserError
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.tally import Tally, head_names
-from tests.helpers import SMALL, report
+from tests.helpers import REPOSITORY, SMALL, report
 
 LEARNS, DIVERGES = ["head=softmax"], ["train.lr=1e30", "train.warmup_epochs=0"]
 
 
+def rows(stage, page):
+    tabulate([stage], page)
+    with (page.with_suffix("") / "trials.csv").open() as file:
+        return [*csv.DictReader(file)]
+
+
 def test_trials_are_run_once_and_reach_the_page(pictures, tmp_path):
     stage, page, runs = Stage("toy", SMALL, [LEARNS, DIVERGES]), tmp_path / "toy.md", tmp_path / "r"
-    page.write_text(f"Before\n{mark('benchmarks.study: toy')}\nstale\n{END}\nAfter\n")
-    study([stage], page)
-    assert page.read_text().count("not run") == 2
+    page.write_text(f"Before\n{mark('benchmarks.study')}\nstale\n{END}\nAfter\n")
+    assert [row["Scored on"] for row in rows(stage, page)] == ["not run"] * 2
 
-    study([stage], page, TrialSetup(pictures, runs), jobs=2)
-    text, scored = page.read_text(), report(runs / trial_id(stage.as_typed(LEARNS)))
-    assert f"| `head=softmax` | {scored['top1_error']:.1f} |" in text
-    assert "warmup_epochs=0` |  | diverged at step" in text
-    assert text.startswith("Before\n")
-    assert text.endswith("\nAfter\n")
+    train([stage], Results(tmp_path / "toy"), TrialSetup(pictures, runs), jobs=2)
+    learnt, diverged = found = rows(stage, page)
+    scored = report(runs / trial_id(stage.as_typed(LEARNS)))
+    assert float(learnt["Log-loss"]) == round(scored["log_loss"], 2)
+    assert diverged["Scored on"].startswith("diverged after step")
+    assert re.fullmatch(r"Before\n.*\| head=softmax \|.*\nAfter\n", page.read_text(), re.DOTALL)
 
-    study([stage], page, TrialSetup(tmp_path / "no images", tmp_path / "unused"))
-    assert page.read_text() == text
+    train([stage], Results(tmp_path / "toy"), TrialSetup(tmp_path / "no images", tmp_path / "none"))
+    assert rows(stage, page) == found
+
+
+def test_the_first_releases_file_for_each_trial_is_read_and_carried_on(tmp_path):
+    file = REPOSITORY / "tests/release/trial-format-1.json"
+    stored = json.loads(file.read_bytes())
+    shutil.copy(file, tmp_path / f"{trial_id(stored['overrides'])}.json")
+    Results(tmp_path).keep(LEARNS, {"diverged": True})
+    assert Results(tmp_path).of(stored["overrides"]) == stored
+    assert Results(tmp_path).of(LEARNS)["diverged"]
 
 
 def test_a_trial_that_cannot_run_leaves_no_result(pictures, tmp_path):
     stage = Stage("toy", SMALL, [["forest.depth=40"]])
     with pytest.raises(UserError, match=r"forest\.depth"):
-        study([stage], tmp_path / "toy.md", TrialSetup(pictures, tmp_path / "runs"))
+        train([stage], Results(tmp_path / "toy"), TrialSetup(pictures, tmp_path / "runs"))
     assert not (tmp_path / "toy").exists()
 
 
@@ -51,13 +71,12 @@ def test_a_result_that_cannot_be_read_is_named(content, message, tmp_path):
 
 
 @pytest.mark.parametrize("rest", ["", f"{mark('another')}\n{END}\n"])
-def test_a_passage_without_its_end_costs_no_prose_and_no_training(rest, pictures, tmp_path):
-    page, text = tmp_path / "toy.md", f"{mark('benchmarks.study: toy')}\nBy hand\n{rest}"
+def test_a_passage_without_its_end_costs_no_prose(rest, tmp_path):
+    page, text = tmp_path / "toy.md", f"{mark('benchmarks.study')}\nBy hand\n{rest}"
     page.write_text(text)
     with pytest.raises(UserError, match="has no end"):
-        study([Stage("toy", SMALL, [LEARNS])], page, TrialSetup(pictures, tmp_path / "runs"))
+        tabulate([Stage("toy", SMALL, [LEARNS])], page)
     assert page.read_text() == text
-    assert not (tmp_path / "runs").exists()
 
 
 @pytest.mark.parametrize(
@@ -98,27 +117,25 @@ def test_seeds_are_compared_image_by_image_and_seed_by_seed(tmp_path):
     for trial in stage.trials:
         for overrides, wrong in zip(stage.runs(trial), wrong_of_ten[trial[0]], strict=True):
             Results(tmp_path / "toy").keep(overrides, result_that_misses(wrong))
-    study([stage], page)
-    text = page.read_text()
-    assert "| 50.00 ± 14.14 | 40.00, 60.00 |" in text
+    control, ours = rows(stage, page)
+    assert (control["Top-5 error"], control["Its deviation"]) == ("50.0", "14.14")
     # Images: gaps of 0, −50, −100, 4 × −50, 0, 0, +50 give −30 ± 2.262 × 13.33.
     # Seeds: −30 ± 4.303 × 14.14.
-    assert "| `ours` | -30.00 | -60% | -60.16 to +0.16 | -90.85 to +30.85 |" in text
-    assert "| 20.00 ± 14.14 | -80.00 ± 14.14 |" in text  # the mean, and that less the last head
+    assert gap(ours) == ["-30.0", "(-60.16 to +0.16)", "(-90.85 to +30.85)"]
+    assert ours["Top-5 error of each head"] == "100.00 100.00 100.00"
 
 
 def test_single_runs_are_compared_once_both_are_in(tmp_path):
     stage, page = Stage("toy", ["a=1"], [[], ["a=2"]], compare=True), tmp_path / "toy.md"
-    Results(tmp_path / "toy").keep(["a=1"], result_that_misses([0, 1, 2]))
-    study([stage], page)
-    assert "| Nothing more | 30.0 | 30.0 " in page.read_text()
-    assert "Interval over" not in page.read_text()
-
     Results(tmp_path / "toy").keep(["a=2"], result_that_misses([0]))
-    study([stage], page)
+    assert gap(rows(stage, page)[1]) == [""] * 3
+    Results(tmp_path / "toy").keep(["a=1"], result_that_misses([0, 1, 2]))
     # Gaps of 2 × −100 and 8 × 0 give −20 ± 2.262 × 13.33.
-    assert "| `a=2` | -20.00 | -67% | -50.16 to +10.16 |\n" in page.read_text()
-    assert "over seeds" not in page.read_text()
+    assert gap(rows(stage, page)[1]) == ["-20.0", "(-50.16 to +10.16)", ""]
+
+
+def gap(row):
+    return [row[key] for key in row if key.startswith(("Less", "Interval"))]
 
 
 def result_that_misses(wrong):
@@ -153,12 +170,7 @@ def config_of(overrides):
     return run_config([*(each for each in overrides if each != ON_VALIDATION), "data.root=x"])
 
 
-def test_the_manuals_tables_are_those_of_the_kept_results(tmp_path):
-    page, stages = tmp_path / MANUAL.name, list(read_stages(STAGES).values())
-    page.write_text(MANUAL.read_text())
-    kept, copy = Results(MANUAL.with_suffix("")), Results(page.with_suffix(""))
-    for overrides in all_runs(stages):
-        if result := kept.of(overrides):
-            copy.keep(overrides, result)
-    study(stages, page)
-    assert page.read_text() == MANUAL.read_text()
+def test_the_manuals_table_is_that_of_the_kept_results():
+    kept = Results(MANUAL.with_suffix(""))
+    table = trials_table([*read_stages(STAGES).values()], kept)
+    assert table.csv().splitlines() == (kept.folder / "trials.csv").read_text().splitlines()
