@@ -15,7 +15,7 @@ from dndfnet.forest.products import linear
 from dndfnet.forest.splits import Splits
 
 # For more samples, spreading the weights to a dense matrix first is faster.
-_MOST_SAMPLES_WITHOUT_A_MATRIX = 4
+_MOST_SAMPLES_WITHOUT_A_MATRIX = 8
 
 # Is shown each block's f and μ, to keep statistics without a second pass.
 Watcher = Callable[["Tree", Tensor, Tensor], None]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from dndfnet import Forest
 from dndfnet.forest.explanation import likeliest_paths
+from dndfnet.forest.kernels import cpu_sparse
 
 KINDS = [
     {"split_inputs": 5},
@@ -83,6 +84,14 @@ def test_the_dropped_mass_bounds_the_error(seed, depth, paths, scale, kernel):
     exact = forest.double()(features.double()).exp()
     assert ((found.exp() - exact).abs().sum(1) / 2 <= dropped + 2e-5).all()
     torch.testing.assert_close(found.exp().sum(1), torch.ones(9), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("width", "inputs"), [(3, 1), (9, 8), (64, 9), (77, 76), (1040, 500)])
+def test_packed_weights_give_the_dense_product(width, inputs):
+    torch.manual_seed(0)
+    splits, features = Forest(width, 2, 1, 6, inputs).trees[0].splits, torch.randn(3, width)
+    found = cpu_sparse.logits(features, *splits.packed)
+    torch.testing.assert_close(found, splits.double()(features.double()).float())
 
 
 def test_it_is_a_copy_that_can_be_saved_and_halved():

@@ -183,7 +183,7 @@ def _count_below(samples: ndarray, logits: ndarray, edges: ndarray, below: ndarr
 
 
 @compiled
-def chosen_inputs(bits: ndarray, columns: ndarray) -> None:
+def _chosen_inputs(bits: ndarray, columns: ndarray) -> None:
     """Writes eight columns a byte, to spare the CPU a branch. The next byte covers the excess."""
     found = np.uint64(0)
     for byte in range(len(bits)):
@@ -197,7 +197,7 @@ def chosen_inputs(bits: ndarray, columns: ndarray) -> None:
 def _expand(nodes: ndarray, weight: ndarray, mask: ndarray, dense: ndarray) -> None:
     columns, last = np.zeros(8 * mask.shape[1], np.uint32), np.uint32(dense.shape[1] - 1)
     for n in nodes:
-        chosen_inputs(mask[n], columns)
+        _chosen_inputs(mask[n], columns)
         row, weights = dense[n], weight[n]
         row[:] = _ZERO
         for k in range(len(weights)):
@@ -208,7 +208,7 @@ def _expand(nodes: ndarray, weight: ndarray, mask: ndarray, dense: ndarray) -> N
 def _gather(nodes: ndarray, dense: ndarray, mask: ndarray, weight: ndarray) -> None:
     columns, last = np.zeros(8 * mask.shape[1], np.uint32), np.uint32(dense.shape[1] - 1)
     for n in nodes:
-        chosen_inputs(mask[n], columns)
+        _chosen_inputs(mask[n], columns)
         row, weights = dense[n], weight[n]
         for k in range(len(weights)):
             weights[k] = row[min(columns[k], last)]

@@ -10,27 +10,23 @@ The arguments that they share:
 """
 
 import numpy as np
-import torch
 from numpy import float32, ndarray
 from torch import Tensor
+from torch.nn.functional import pad
 
-from dndfnet.forest.kernels.cpu import chosen_inputs, compiled, evenly, flush, run
+from dndfnet.forest.kernels.cpu import compiled, evenly, flush, run
+from dndfnet.forest.kernels.cpu_masked_dot import CHOSEN, LANES, PLACES, masked_dot
 from dndfnet.forest.sparse_leaves import NodeMeans
 
 _ZERO, _ONE = float32(0), float32(1)
+_MOST_FOR_INSERTION = 128
 
 
 @compiled
-def _sparse_dot(weights: ndarray, columns: ndarray, x: ndarray) -> float32:
-    total = _ZERO
-    for k in range(len(weights)):
-        total += weights[k] * x[columns[k]]
-    return total
-
-
-@compiled
-def _dense_dot(weights: ndarray, x: ndarray) -> float32:
-    total = _ZERO
+def _dot(weight: ndarray, mask: ndarray, node: int, x: ndarray) -> float32:
+    weights, total = weight[node], _ZERO
+    if len(mask):
+        return masked_dot(weights, mask[node], x, PLACES, CHOSEN)
     for k in range(len(weights)):
         total += weights[k] * x[k]
     return total
@@ -40,11 +36,24 @@ def _dense_dot(weights: ndarray, x: ndarray) -> float32:
 def _logits(
     nodes: ndarray, inputs: ndarray, weight: ndarray, bias: ndarray, mask: ndarray, out: ndarray
 ) -> None:
-    columns = np.zeros(8 * mask.shape[1], np.uint32)
     for n in nodes:
-        chosen_inputs(mask[n], columns)
         for i in range(len(inputs)):
-            out[i, n] = bias[n] + _sparse_dot(weight[n], columns, inputs[i])
+            out[i, n] = bias[n] + _dot(weight, mask, n, inputs[i])
+
+
+@compiled
+def _sort(slots: ndarray, mass: ndarray, count: int) -> None:
+    """The first `count` of both, by falling mass. Insertion is quickest for a few dozen."""
+    if count > _MOST_FOR_INSERTION:
+        order = np.argsort(-mass[:count])
+        slots[:count], mass[:count] = slots[order], mass[order]
+        return
+    for j in range(1, count):
+        slot, reach, place = slots[j], mass[j], j
+        while place and mass[place - 1] < reach:
+            slots[place], mass[place] = slots[place - 1], mass[place - 1]
+            place -= 1
+        slots[place], mass[place] = slot, reach
 
 
 @compiled
@@ -82,7 +91,6 @@ def _follow(
 
     `least`, `starts`, `classes` and `excess` are the fields of `NodeMeans`.
     """
-    columns = np.zeros(8 * mask.shape[1], np.uint32)
     # The nodes that have been reached at one level, and then their children.
     slots, next_slots = np.empty(2 * paths, np.int64), np.empty(2 * paths, np.int64)
     mass, next_mass = np.empty(2 * paths, float32), np.empty(2 * paths, float32)
@@ -92,37 +100,39 @@ def _follow(
         while count:
             at_leaves = width > len(weight)
             kept = 0 if at_leaves else min(count, paths)
-            for rank, j in enumerate(np.argsort(-mass[:count])):
+            if 0 < kept < count:
+                _sort(slots, mass, count)
+            for j in range(count):
                 node, reach = width - 1 + slots[j], mass[j]
-                if rank >= kept:
+                if j >= kept:
                     _vote(row, node, reach, starts, classes, excess)
                     for_every_class += reach * least[node]
                     dropped[i] += _ZERO if at_leaves else reach
                     continue
-                if len(mask):
-                    chosen_inputs(mask[node], columns)
-                    f = bias[node] + _sparse_dot(weight[node], columns, x)
-                else:
-                    f = bias[node] + _dense_dot(weight[node], x)
-                next_slots[rank], next_slots[kept + rank] = slots[j], slots[j] + width
-                next_mass[rank] = flush(reach / (_ONE + np.exp(-f)))
-                next_mass[kept + rank] = flush(reach / (_ONE + np.exp(f)))
+                f = bias[node] + _dot(weight, mask, node, x)
+                next_slots[j], next_slots[kept + j] = slots[j], slots[j] + width
+                next_mass[j] = flush(reach / (_ONE + np.exp(-f)))
+                next_mass[kept + j] = flush(reach / (_ONE + np.exp(f)))
             slots, next_slots, mass, next_mass = next_slots, slots, next_mass, mass
             count, width = 2 * kept, 2 * width
         for k in range(len(row)):
             row[k] += for_every_class
 
 
-def _readable(inputs: Tensor, mask: Tensor) -> Tensor:
-    """As wide as the mask, so that no bit of it can point outside."""
-    spare = max(0, 8 * mask.shape[1] - inputs.shape[1])
-    return torch.nn.functional.pad(inputs.float(), (0, spare)).contiguous()
+def _readable(inputs: Tensor, weight: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The inputs and weights, as wide as `masked_dot` needs them."""
+    least = (LANES * mask.shape[1], LANES) if len(mask) else (0, 0)
+    inputs, weight = (
+        pad(each, (0, width - each.shape[1])) if each.shape[1] < width else each
+        for each, width in zip((inputs.float(), weight), least, strict=True)
+    )
+    return inputs.contiguous(), weight.contiguous()
 
 
 def logits(inputs: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     """f, [samples, nodes]. There must be a mask."""
     out = weight.new_empty(len(inputs), len(weight))
-    run(_logits, evenly(weight), _readable(inputs, mask), weight, bias, mask, out)
+    run(_logits, evenly(weight), *_readable(inputs, weight, mask), bias, mask.contiguous(), out)
     return out
 
 
@@ -139,5 +149,6 @@ def follow(
     votes, dropped = weight.new_zeros(len(inputs), classes), weight.new_zeros(len(inputs))
     paths = min(int(paths), len(weight))
     shares = evenly(inputs, paths * len(weight).bit_length() * weight.shape[1])
-    run(_follow, shares, _readable(inputs, mask), weight, bias, mask, paths, *means, votes, dropped)
+    readable = _readable(inputs, weight, mask)
+    run(_follow, shares, *readable, bias, mask.contiguous(), paths, *means, votes, dropped)
     return votes, dropped
