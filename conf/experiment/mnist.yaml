@@ -1,6 +1,7 @@
 # @package _global_
 # The paper's section 5.2.1: LeNet-5 with a forest, or with head=softmax its baseline.
-# Each head has the best of three trials on a hold-out; docs/results.md lists them.
+# Each head has the best of three trials on a hold-out. The forest's varied its rate, multiplier,
+# initial scale and initial leaves, and the softmax's its rate and label smoothing.
 defaults:
   - override /data: mnist
 

@@ -1,7 +1,6 @@
-"""What a user gets from a wheel and from the docs."""
+"""What a user gets from a wheel."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -37,20 +36,3 @@ def test_a_clone_reads_its_own_configs_whichever_copy_is_installed(tmp_path):
     config.write_text(config.read_text().replace("seed: 0", "seed: 4321"))
     shown = subprocess.check_output([sys.executable, tmp_path / "train.py", "--cfg"], text=True)
     assert "seed: 4321" in shown
-
-
-def test_the_loop_in_the_docs_learns():
-    page = (REPOSITORY / "docs/forest.md").read_text()
-    variables = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], variables)
-    assert variables["error"] < 0.1
-
-
-def test_the_docs_name_only_functions_and_files_that_exist():
-    for page in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]:
-        text = page.read_text()
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-        for name, target in re.findall(r"\[`(?:\w+\.)?(\w+)`\]\(([^)]+\.py)\)", text):
-            source = (page.parent / target).read_text()
-            assert re.search(rf"(def|class) {name}\b", source), f"{target} has no {name}"

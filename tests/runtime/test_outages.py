@@ -282,6 +282,7 @@ def test_after_a_divergence_a_new_run_starts_from_a_checkpoint_that_works(
         patch.setattr(loop, "learning_rate", lambda _, step, __: 5e37 if step == 2 else 0.01)
         message = refusal("train", *softmax)
     assert f"last good checkpoint is {tmp_path}/run/checkpoints/step-00000002.npz" in message
+    assert all(np.isfinite(tensor).all() for tensor in final_tensors(tmp_path / "run").values())
     again = [f"run_dir={tmp_path}/new", f"init_from={tmp_path}/run", "train.max_steps=1"]
     succeed("train", *softmax, *again)
     assert np.isfinite(metrics(tmp_path / "new")[0]["loss"])

@@ -6,17 +6,21 @@ import numpy as np
 import pytest
 import torch
 
+import dndfnet
 from dndfnet.cli.settings import run_config
 from dndfnet.training.optimizer import learning_rate
 from dndfnet.training.order import SampleOrder
 from dndfnet.training.randomness import dropout
 from tests.helpers import (
     NO_BATCH_NORM,
+    ON_VECTORS,
     assert_same_run,
     final_tensors,
     metrics,
     refusal,
     succeed,
+    vector_arrays,
+    write_vectors,
 )
 
 
@@ -47,13 +51,23 @@ def test_the_log_has_each_step_and_the_scores_of_each_epoch(small, tmp_path):
     assert [(row["step"], "held_out_loss" in row) for row in rows] == [
         (step, step % 3 == 0) for step in range(1, 7)
     ]
-    for key in ("held_out_top5_error/head2", "held_out_top1_error/mean", "train_top5_error"):
-        assert 0 <= rows[2][key] <= 100
     assert 0 < rows[2]["leaf_entropy/head0"] < np.log2(3)
     assert sum(rows[2]["split_histogram"]) == pytest.approx(1, abs=1e-4)
     assert output.count("held-out top-1") == 2
     assert "\r" not in output
     assert "warning" not in output
+
+
+def test_the_logged_errors_are_those_of_the_saved_model(tmp_path):
+    arrays = vector_arrays(classes=12, train=10, val=10, separation=0.7)
+    data, brief = write_vectors(tmp_path / "x.npz", **arrays), "train.epochs=2"
+    run = dndfnet.train("experiment=probe", *ON_VECTORS, data, brief, f"run_dir={tmp_path}/run")
+    for split, name in (("val", "held_out"), ("train", "train")):
+        ranked = dndfnet.load(run)(arrays[f"x_{split}"]).argsort(descending=True).numpy()
+        for k in (1, 5):
+            wrong = (ranked[:, :k] != arrays[f"y_{split}"][:, None]).all(1)
+            assert 0 < wrong.sum() < len(wrong)
+            assert metrics(run)[-1][f"{name}_top{k}_error"] == pytest.approx(100 * wrong.mean())
 
 
 @pytest.mark.parametrize("head", ["head=softmax", "forest.leaf_schedule=batch"])

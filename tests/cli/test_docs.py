@@ -1,0 +1,77 @@
+"""The manual's examples run, and its links and names exist."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from dndfnet.cli import export, predict
+from dndfnet.cli.settings import eval_config, run_config
+from dndfnet.config.run import flatten
+from tests.helpers import REPOSITORY, succeed
+
+PAGES = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_python_example_runs(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    succeed("train", *small, "train.max_steps=1", "run_dir=run")
+    succeed("export", "run=run", "out=digits.safetensors")
+    Image.new("RGB", (50, 40)).save("photo.jpg")
+    left = {}
+    for page in sorted(PAGES):  # features.md writes the vectors that training.md reads
+        for block in blocks(page, "python"):
+            exec(block, left.setdefault(page.stem, {}))
+    assert left["forest"]["error"] < 0.1
+    assert left["training"]["report"]["top1_error"] < 20
+    assert len(left["models"]["why"].trees) == 6
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
+    for name, target in re.findall(r"\[`(?:\w+\.)?(\w+)`\]\(([^)]+\.py)\)", page.read_text()):
+        source = (page.parent / target).read_text()
+        assert name == "py" or re.search(rf"(def|class) {name}\b", source), name
+
+
+@each_page
+def test_source_files_exist(page):
+    for name in re.findall(r"`(\w+/[\w/]+\.(?:py|yaml))`", page.read_text()):
+        assert (REPOSITORY / name).exists() or (REPOSITORY / "dndfnet" / name).exists(), name
+
+
+@pytest.fixture(scope="module")
+def known():
+    keys = {*flatten(run_config([]).model_dump()), *flatten(eval_config([]).model_dump())}
+    keys |= set(flatten(yaml.safe_load((REPOSITORY / "conf/sweep/fair.yaml").read_text())))
+    keys |= {*export._Options.model_fields, *predict._Options.model_fields}
+    return keys | {"cluster", "sweep", "card", "ranks", "trial", "decode"}
+
+
+@each_page
+def test_settings_exist(page, known):
+    groups = "|".join({key.partition(".")[0] for key in known if "." in key})
+    dotted = re.findall(rf"(?<![\w./-])((?:{groups})\.\w+)(?=[=`])", page.read_text())
+    names = {name for name in dotted if Path(name).suffix not in (".py", ".md", ".json", ".txt")}
+    names -= {"train.npy", "wandb.log", "forest.routed"}
+    for block in blocks(page, "sh"):
+        words = shlex.split(block.replace("\\\n", " "), comments=True)
+        names |= {word.partition("=")[0] for word in words if re.match(r"[a-z][\w.]*=", word)}
+    assert names - known == set()
