@@ -60,7 +60,9 @@ def test_source_files_exist(page):
 @pytest.fixture(scope="module")
 def known():
     keys = {*flatten(run_config([]).model_dump()), *flatten(eval_config([]).model_dump())}
-    keys |= set(flatten(yaml.safe_load((REPOSITORY / "conf/sweep/fair.yaml").read_text())))
+    keys |= set(
+        flatten(yaml.safe_load((REPOSITORY / "conf/sweep/fair.yaml").read_text()), "sweep.")
+    )
     keys |= {*export._Options.model_fields, *predict._Options.model_fields}
     return keys | {"cluster", "sweep", "card", "ranks", "trial", "decode"}
 

@@ -29,6 +29,7 @@ from tests.helpers import (
     assert_same_run,
     checkpoints,
     command,
+    final_tensors,
     metrics,
     refusal,
     report,

@@ -174,3 +174,30 @@ def test_an_interrupted_call_saves_and_raises(probe, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         dndfnet.train(*probe, f"run_dir={tmp_path}/run")
     assert checkpoints(tmp_path / "run")[-1].stem == "step-00000003"
+
+
+def weights_after_a_step(tmp_path, *overrides):
+    settings = ["experiment=probe", *ON_VECTORS, write_vectors(tmp_path / "x.npz")]
+    settings += ["train.max_steps=1", "train.warmup_epochs=0", *overrides]
+    run = tmp_path / str(len([*tmp_path.iterdir()]))
+    succeed("train", *settings, f"run_dir={run}")
+    return final_tensors(run)
+
+
+def test_each_level_moves_by_the_gain_more_than_the_one_above(tmp_path):
+    name = "network/classifiers.0.forest.trees.0.splits.bias"  # which starts at zero
+    plain, gained = (weights_after_a_step(tmp_path, f"forest.level_gain={g}")[name] for g in (1, 2))
+    np.testing.assert_allclose(gained / plain, [1 / 8] + [1 / 4] * 2 + [1 / 2] * 4 + [1] * 8, 1e-5)
+
+
+def test_weight_decay_falls_in_proportion_to_the_samples(tmp_path):
+    name = "network/classifiers.0.linear.weight"
+    scaled, halved, whole = (
+        weights_after_a_step(tmp_path, "head=softmax", *overrides)[name]
+        for overrides in (
+            ["train.weight_decay=0.5", "train.weight_decay_samples=100"],  # of 200
+            ["train.weight_decay=0.25"],
+            ["train.weight_decay=0.5"],
+        )
+    )
+    assert (scaled == halved).all() and (scaled != whole).any()
