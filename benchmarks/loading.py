@@ -8,6 +8,7 @@ python benchmarks/loading.py index
 import argparse
 import multiprocessing
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -17,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import yaml
 from PIL import Image
 
@@ -151,63 +151,19 @@ def link_imagenet(root: Path) -> None:
             os.link(first, f"{folder}/{folder.name}_{10000 + number}.JPEG")
 
 
-def megabytes(process: psutil.Process) -> float:
-    return process.memory_info().rss / 1e6
-
-
-def peak_megabytes() -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
-
-
 def report_opening(title: str, config: DataConfig) -> None:
-    before, start = megabytes(psutil.Process()), time.perf_counter()
+    start = time.perf_counter()
     images = open_images(config, "train")
-    fingerprint = images.fingerprint
-    print(
-        f"{title}: {len(images):,} images ({fingerprint[:8]}) in "
-        f"{time.perf_counter() - start:.2f} s; peak memory {peak_megabytes():.0f} MB, "
-        f"of which {before:.0f} MB before opening"
-    )
-
-
-def report_growth(config: DataConfig) -> None:
-    from dndfnet.data.loading import Request, load
-
-    images, me = open_images(config, "train"), psutil.Process()
-    epochs, batches = 3, 100
-    for workers in (1, 4):
-        requests = (
-            Request(epoch, indices)
-            for epoch in range(epochs)
-            for indices in shuffled(len(images), batches, epoch)
-        )
-        sizes = []
-        with load(
-            images, requests, config.model_copy(update={"workers": workers}), view="train"
-        ) as loaded:
-            for count, _ in enumerate(loaded, start=1):
-                if count % batches == 0:
-                    sizes.append(f"{megabytes(me):.0f} + {max(map(megabytes, me.children())):.0f}")
-        print(
-            f"{workers} workers, MB of the rank (with torch) + of one worker after each of "
-            f"{epochs} draws of {batches * BATCH:,} images: {', '.join(sizes)}"
-        )
+    fingerprint, seconds = images.fingerprint, time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    print(f"{title}: {len(images):,} images ({fingerprint[:8]}), {seconds:.2f} s, {peak:.0f} MB")
 
 
 def index(scratch: Path, _: argparse.Namespace) -> None:
     link_imagenet(scratch / "images")
-    config = settings(scratch / "images", scratch, image_size=32)
-    for measure in (
-        partial(report_opening, "Built", config),
-        partial(report_opening, "Cached", config),
-        partial(report_growth, config),
-    ):
-        process = multiprocessing.get_context("spawn").Process(target=measure)
-        process.start()
-        process.join()
-        if process.exitcode:
-            raise SystemExit(process.exitcode)
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh_process:
+        for title in ("Built", "Cached"):
+            fresh_process.apply(report_opening, (title, settings(scratch / "images", scratch)))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Run the trials of stages.yaml that have no result yet, and write docs/results/trials.csv.
+"""Run the trials of docs/results/stages.yaml that have no result yet, and write trials.csv.
 
 It can be interrupted and started again. To repeat the whole study, give a --page of your own,
 such as mine.md. The table then goes there, and the results into the folder mine/.
@@ -21,7 +21,7 @@ from benchmarks.study.trial import TrialSetup, run_trial
 from dndfnet.errors import UserError
 from dndfnet.files import write_text
 
-STAGES = Path(__file__).with_name("stages.yaml")
+STAGES = REPOSITORY / "docs/results/stages.yaml"
 MANUAL = REPOSITORY / "docs/results.md"
 
 

@@ -1,4 +1,4 @@
-# The trials of docs/results/trials.csv. Each is `shared` plus its own overrides, which win.
+# The trials of trials.csv. Each is `shared` plus its own overrides, which win.
 # A search spells out every setting that it studies, so that a change of preset changes no trial.
 # A stage with `seeds` or `compare` sets each trial against its first. Only one without a
 # hold-out sees the validation images.

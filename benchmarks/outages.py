@@ -154,9 +154,7 @@ def write_images(root: Path) -> None:
 
 
 def main() -> None:
-    argparse.ArgumentParser(
-        "python -m tests.runtime.random_outages", description=__doc__
-    ).parse_args()
+    argparse.ArgumentParser("python -m benchmarks.outages", description=__doc__).parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as name:
         data, dealt = Path(name, "data"), 0
