@@ -20,8 +20,9 @@ demo: install
 	$(BIN)/python train.py run_dir=runs/demo
 	$(BIN)/python eval.py run=runs/demo
 
+# Three workers for two cores, since the Slurm tests mostly wait.
 test: .venv/.installed-for-tests
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/.installed-for-tests
 	$(BIN)/ruff check .

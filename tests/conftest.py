@@ -30,3 +30,12 @@ def pictures(tmp_path_factory):
 def small(pictures):
     """Overrides for a run of six steps, with batches of 10, 10 and 1."""
     return [*SMALL, f"data.root={pictures}"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def figures_are_built_but_not_rendered(request):
+    """Rendering is most of a small report's time. Commands in other processes still do it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("renders"):
+            patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+        yield

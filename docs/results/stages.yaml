@@ -277,7 +277,7 @@ stages:
       - train.batch_size=20000 train.epochs=5 train.eval_every=1
     trials:
       - forest.level_gain=2,1
-      - head=softmax softmax.lr_multiplier=10,100
+      - head=softmax softmax.lr_multiplier=10,100,300
     figure: true
 
   all_trees:

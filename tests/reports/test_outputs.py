@@ -12,6 +12,8 @@ from playwright.sync_api import sync_playwright
 from dndfnet.reports.table import Estimate, Table
 from tests.helpers import SMALL, report, succeed, write_class_folders
 
+pytestmark = pytest.mark.renders
+
 NAMES = ("<script>", "=1+1", "a_b & 5%")
 
 
@@ -34,7 +36,7 @@ def test_the_report_says_that_it_is_not_comparable_and_lists_departures(folder):
     rows = json.loads((folder / "tables.json").read_text())["tables"]["results"]
     published = [row["Top-5 error"] for row in rows if row["Source"] == "published"]
     assert published == [10.07, 9.15, 8.09, 10.02, 7.84, 7.08, 6.38]
-    assert len(list(folder.glob("figures/*.png"))) == len(list(folder.glob("figures/*.pdf"))) == 6
+    assert len(list(folder.glob("figures/*.png"))) == len(list(folder.glob("figures/*.pdf"))) == 8
 
 
 def test_names_stay_text_in_csv_latex_and_markdown(folder):

@@ -12,6 +12,8 @@ from dndfnet.errors import UserError
 from dndfnet.training import loop
 from tests.helpers import ON_VECTORS, refusal, report, succeed, vector_arrays, write_vectors
 
+pytestmark = pytest.mark.renders
+
 QUICK = ["--multirun", "experiment=probe", *ON_VECTORS, "train.epochs=2"]
 
 
