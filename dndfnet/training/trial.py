@@ -68,7 +68,7 @@ def timed_trial(
     step(2)  # one micro-batch alone takes another way through the step
     step_seconds = scaled(step, order.images / order.steps_per_epoch / ranks)
     epochs = order.last_step / order.steps_per_epoch
-    training = order.last_step * step_seconds + epochs * scaled(fit, order.images / ranks)
+    learning = order.last_step * step_seconds + epochs * scaled(fit, order.images / ranks)
 
     block = torch.cat([pixels] * MICRO_BATCHES_A_BLOCK).to(here.device)
     network = training.network.eval()
@@ -77,4 +77,4 @@ def timed_trial(
     an_image = seconds(score) / len(block)
     scored = (held_out + min(settings.eval_train_images, order.images)) / ranks
     scoring = -(-epochs // settings.eval_every) * scored * an_image
-    return Timing(step_seconds, training / 3600, scoring / 3600)
+    return Timing(step_seconds, learning / 3600, scoring / 3600)

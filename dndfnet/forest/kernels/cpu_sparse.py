@@ -26,7 +26,8 @@ _MOST_FOR_INSERTION = 128
 def _dot(weight: ndarray, mask: ndarray, node: int, x: ndarray) -> float32:
     weights, total = weight[node], _ZERO
     if len(mask):
-        return masked_dot(weights, mask[node], x, PLACES, CHOSEN)
+        # numba supplies the first argument, the typing context.
+        return masked_dot(weights, mask[node], x, PLACES, CHOSEN)  # type: ignore[call-arg]
     for k in range(len(weights)):
         total += weights[k] * x[k]
     return total
