@@ -18,6 +18,8 @@ from dndfnet.errors import UserError
 from dndfnet.forest import reference
 from tests.helpers import HAS_A_GPU
 
+pytestmark = pytest.mark.renders
+
 
 @pytest.mark.parametrize("rival", [rivals.textbook, rivals.bottom_up])
 def test_a_rival_gives_the_references_loss_and_gradient(rival):
