@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(bool(misfit()), reason=misfit() or "")
 def on_the_card(card, commands):
     """Gives each command's outcome, the card, and what each step asked of it."""
     card.plug_in()
-    steps, step = [], TrainingStep.step
+    steps, step = [], TrainingStep.run
 
     def watched(*arguments):
         waits, known, card.products = card.waits, set(card.variants), set()
@@ -38,7 +38,7 @@ def on_the_card(card, commands):
         steps.append({"waits": card.waits - waits, "new": new, "products": set(card.products)})
         return result
 
-    TrainingStep.step = watched
+    TrainingStep.run = watched
     outcomes = [command(*each) for each in commands]
     card.allocations = []
     switches = {"cudnn": torch.backends.cudnn, "matmul": torch.backends.cuda.matmul}

@@ -81,7 +81,7 @@ def test_the_page_renders_offline_in_a_browser(folder, tmp_path, width):
         assert [url for url in requests if not url.startswith("data:")] == [f"file://{alone}"]
         assert complaints == []
         assert page.inner_text("#verdict") == report(folder.parent)["verdict"]
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 11
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 13
         assert page.evaluate("document.scripts.length") == 0
         assert all(name in page.inner_text("#classes") for name in NAMES)
         assert page.evaluate("document.documentElement.scrollWidth") <= width

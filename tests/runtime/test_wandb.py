@@ -13,6 +13,8 @@ from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from tests.helpers import metrics, report, succeed
 from tests.processes import PATIENCE
 
+pytestmark = pytest.mark.renders
+
 BLOCK, FILE_HEADER, CHUNK_HEADER = 32768, 7, 7
 
 

@@ -163,14 +163,14 @@ def test_the_functions_do_what_the_commands_do_and_leave_the_caller_as_it_was(pr
 
 
 def test_an_interrupted_call_saves_and_raises(probe, tmp_path, monkeypatch):
-    step = TrainingStep.step
+    step = TrainingStep.run
 
     def interrupted(self, number, *rest):
         if number == 2:
             os.kill(os.getpid(), signal.SIGINT)
         return step(self, number, *rest)
 
-    monkeypatch.setattr(TrainingStep, "step", interrupted)
+    monkeypatch.setattr(TrainingStep, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         dndfnet.train(*probe, f"run_dir={tmp_path}/run")
     assert checkpoints(tmp_path / "run")[-1].stem == "step-00000003"

@@ -196,7 +196,13 @@ def test_a_second_job_is_kept_out_and_a_signal_to_every_process_saves_once(small
     for process in job.processes:
         os.killpg(process.pid, signal.SIGTERM)
     assert [outcome.status for outcome in job.results()] == [75, 75]
-    assert [path.stem for path in checkpoints(tmp_path)] == [f"step-{len(metrics(tmp_path)):08d}"]
+    (saved,) = checkpoints(tmp_path)
+
+    # A stop does not wait for a slow loader, so the last step's row may be in the checkpoint only.
+    step = int(saved.stem.removeprefix("step-"))
+    assert step - len(metrics(tmp_path)) in (0, 1)
+    succeed("train", *arguments, "data.workers=0", f"train.max_steps={step + 1}")
+    assert [row["step"] for row in metrics(tmp_path)] == list(range(1, step + 2))
 
 
 def test_checkpoints_by_wall_time_outlive_a_kill_and_the_other_ranks_exit(small, tmp_path):
