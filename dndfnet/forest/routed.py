@@ -1,7 +1,7 @@
 """A trained forest that evaluates only the splits on its likeliest paths."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import torch
@@ -14,6 +14,9 @@ from dndfnet.forest.paths import Followed, follow
 from dndfnet.forest.sparse_leaves import SparseLeaves
 from dndfnet.forest.tree import Tree
 
+# Up to this many, all trees go at once. Beyond it the samples occupy the threads, in less memory.
+_FEW_SAMPLES = 32
+
 
 class RoutedTree(nn.Module):
     def __init__(self, tree: Tree) -> None:
@@ -24,12 +27,7 @@ class RoutedTree(nn.Module):
     def forward(self, features: Tensor, paths: int) -> tuple[Tensor, Tensor]:
         """P(y | x), [samples, classes], and the mass that was dropped, [samples]."""
         if self.splits.suits_the_cpu_kernels(features):
-            from dndfnet.forest.kernels import cpu_sparse
-
-            splits, leaves = self.splits, self.leaves
-            return cpu_sparse.follow(
-                splits.inputs(features), *splits.packed, paths, leaves.node_means, leaves.classes
-            )
+            return _follow_on_the_cpu([self], features, paths)[0]
         pi, votes, dropped = self.leaves.dense(), [], []
         for block in self._blocks(features, paths):
             followed = self.follow(block, paths)
@@ -49,6 +47,15 @@ class RoutedTree(nn.Module):
         leaves = len(self.leaves.least)
         largest = max(leaves, min(paths, leaves) * features.shape[1])
         return features.split(max(1, BLOCK_ELEMENTS // largest))
+
+
+def _follow_on_the_cpu(
+    trees: list[RoutedTree], features: Tensor, paths: int
+) -> list[tuple[Tensor, Tensor]]:
+    from dndfnet.forest.kernels import cpu_sparse
+
+    packed = [(t.splits.inputs(features), *t.splits.packed, t.leaves.node_means) for t in trees]
+    return cpu_sparse.follow(packed, paths, trees[0].leaves.classes)
 
 
 class RoutedForest(nn.Module):
@@ -76,12 +83,18 @@ class RoutedForest(nn.Module):
         """Log-probabilities, [batch, classes], and on request the dropped mass, [batch]."""
         require_features(features, self.in_features)
         require_whole("paths", self.paths, 1)
-        total, dropped = self.trees[0](features, self.paths)
-        for tree in list(self.trees)[1:]:
-            vote, lost = tree(features, self.paths)
+        votes = self._votes(features)
+        total, dropped = next(votes)
+        for vote, lost in votes:
             total, dropped = total + vote, dropped + lost
         result = (total / len(self.trees)).clamp_min(NEGLIGIBLE).log()
         return (result, dropped / len(self.trees)) if return_dropped else result
+
+    def _votes(self, features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        trees = cast(list[RoutedTree], list(self.trees))
+        if trees[0].splits.suits_the_cpu_kernels(features) and len(features) <= _FEW_SAMPLES:
+            return iter(_follow_on_the_cpu(trees, features, self.paths))
+        return (tree(features, self.paths) for tree in trees)
 
     def extra_repr(self) -> str:
         return f"paths={self.paths}"

@@ -94,6 +94,11 @@ def test_packed_weights_give_the_dense_product(width, inputs):
     torch.testing.assert_close(found, splits.double()(features.double()).float())
 
 
+def test_a_sample_gets_the_same_votes_alone_and_in_a_large_batch():
+    routed, features = trained()[0].routed(3), torch.randn(100, 13)
+    assert torch.equal(routed(features), torch.cat([routed(row[None]) for row in features]))
+
+
 def test_it_is_a_copy_that_can_be_saved_and_halved():
     (forest, features), (other, _) = trained(), trained(seed=1)
     before, routed = forest(features), forest.routed(4)

@@ -234,11 +234,11 @@ def _by_label(rows: Tensor, labels: Tensor) -> list[ndarray]:
 
 def run(kernel: Callable[..., None], shares: Sequence[ndarray], *arguments: object) -> None:
     """Call `kernel(share, *arguments)` on a thread for each share, with tensors as arrays."""
-    arrays = [_array(each) if isinstance(each, Tensor) else each for each in arguments]
+    arrays = [as_array(each) if isinstance(each, Tensor) else each for each in arguments]
     for_each(lambda share: kernel(share, *arrays), shares)
 
 
-def _array(tensor: Tensor) -> ndarray:
+def as_array(tensor: Tensor) -> ndarray:
     dtype = torch.uint16 if tensor.dtype == torch.bfloat16 else tensor.dtype
     return tensor.detach().view(dtype).numpy()
 

@@ -9,17 +9,22 @@ The arguments that they share:
         node reads all inputs.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy import float32, ndarray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dndfnet.forest.kernels.cpu import compiled, evenly, flush, run
+from dndfnet.forest.kernels.cpu import as_array, compiled, evenly, flush, run
 from dndfnet.forest.kernels.cpu_masked_dot import CHOSEN, LANES, PLACES, masked_dot
+from dndfnet.forest.kernels.threads import for_each
 from dndfnet.forest.sparse_leaves import NodeMeans
 
 _ZERO, _ONE = float32(0), float32(1)
 _MOST_FOR_INSERTION = 128
+
+PackedTree = tuple[Tensor, Tensor, Tensor, Tensor, NodeMeans]  # inputs, weight, bias, mask, leaves
 
 
 @compiled
@@ -137,19 +142,19 @@ def logits(inputs: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor
     return out
 
 
-def follow(
-    inputs: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    mask: Tensor,
-    paths: int,
-    means: NodeMeans,
-    classes: int,
-) -> tuple[Tensor, Tensor]:
-    """P(y | x) from the `paths` likeliest nodes of each level, and the mass of the others."""
-    votes, dropped = weight.new_zeros(len(inputs), classes), weight.new_zeros(len(inputs))
-    paths = min(int(paths), len(weight))
-    shares = evenly(inputs, paths * len(weight).bit_length() * weight.shape[1])
-    readable = _readable(inputs, weight, mask)
-    run(_follow, shares, *readable, bias, mask.contiguous(), paths, *means, votes, dropped)
-    return votes, dropped
+def follow(trees: Sequence[PackedTree], paths: int, classes: int) -> list[tuple[Tensor, Tensor]]:
+    """Each tree's P(y | x) from the `paths` likeliest nodes of each level, and the others' mass.
+
+    The threads share out the trees as well as the samples, so one image keeps them all busy.
+    """
+    results, jobs = [], []
+    for inputs, weight, bias, mask, means in trees:
+        votes, dropped = weight.new_zeros(len(inputs), classes), weight.new_zeros(len(inputs))
+        results.append((votes, dropped))
+        kept = min(int(paths), len(weight))
+        splits = map(as_array, (*_readable(inputs, weight, mask), bias, mask.contiguous()))
+        arguments = *splits, kept, *means, votes.numpy(), dropped.numpy()
+        shares = evenly(inputs, kept * len(weight).bit_length() * weight.shape[1])
+        jobs += [(share, *arguments) for share in shares]
+    for_each(lambda job: _follow(*job), jobs)
+    return results
