@@ -18,7 +18,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator, PositiveInt
-from tqdm import tqdm
 
 from dndfnet.cli.command import run_command
 from dndfnet.cli.overrides import take_own
@@ -67,7 +66,7 @@ def _plan(config: Config, options: _Options) -> int:
     elsewhere = bool(card) or (config.device.startswith("cuda") and not torch.cuda.is_available())
     here = Ranks(choose_device("cpu" if elsewhere else config.device))
     plan = make_plan(config, images, classes, options.ranks, elsewhere or here.device.type != "cpu")
-    if config.cluster.memory_gib:
+    if config.cluster.memory_gib and not (card and card.gib < config.cluster.memory_gib):
         source, limit = "cluster.memory_gib", int(config.cluster.memory_gib * GIB)
     elif card:
         source, limit = f"the {card.name}", int(card.gib * GIB)
@@ -90,6 +89,8 @@ def _plan(config: Config, options: _Options) -> int:
         least, most = card.hours(flops / options.ranks, config.precision)
         hours = f"{least:,.1f} to {most:,.1f} hours on {options.ranks} × {card.name}"
         _line("Time", f"{hours}: an estimate from its data sheet, not a measurement")
+        if options.card == "k40":
+            _line("", "No current torch drives a K40. The M40 is the nearest card that it does.")
     if options.trial:
         _time(plan, held_out, classes, options.ranks)
     elif not card:
@@ -107,7 +108,7 @@ def _describe(plan: "MemoryPlan", ranks: int) -> None:
     _line("Steps", f"{plan.order.last_step:,}, at {plan.order.steps_per_epoch:,} an epoch")
     _line("Parameters", f"{shapes.parameter_bytes() // 4:,}, and {leaves:,} leaf probabilities")
     _line("Checkpoint", f"{plan.checkpoint_bytes / GIB:,.2f} GiB, and room is needed for {kept}")
-    _line("Arithmetic", f"{tqdm.format_sizeof(shapes.flops())}FLOP in a step, over all ranks")
+    _line("Arithmetic", f"{shapes.flops() / 1e9:,.2f} GFLOP in a step, over all ranks")
     _line("Traffic", f"{shapes.traffic() / 1e9:,.2f} GB from each rank in a step")
     if plan.on_gpu:
         planned = [f"{k}={v}" for k, v in config.effective().items() if k in config.planned]

@@ -61,6 +61,8 @@ def _work(arguments: Sequence[str]) -> int:
         raise UserError("Give a model and then some images: dndfnet-predict MODEL IMAGE_OR_FOLDER")
     if options.out and Path(options.out).suffix not in _FORMAT_OF:
         raise UserError(f"out={options.out} is not possible: it must end in .csv, .jsonl or .txt.")
+    if options.out and options.format not in (None, _FORMAT_OF[Path(options.out).suffix]):
+        raise UserError(f"format={options.format} contradicts out={options.out}. Give only one.")
     if options.explain and not options.explain.endswith(".html"):
         raise UserError(f"explain={options.explain} is not possible: it must end in .html.")
     with _output(options.out) as write:

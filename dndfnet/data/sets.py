@@ -20,6 +20,7 @@ from dndfnet.data.finding.arrays.mnist import mnist
 from dndfnet.data.finding.arrays.npz import is_npz, vectors
 from dndfnet.data.finding.index import IndexEntry, build_index
 from dndfnet.data.finding.index_cache import cache_folder, cached_index
+from dndfnet.data.finding.layouts.class_lists import listed_names
 from dndfnet.data.finding.layouts.places import Part, Place, find_places, left_out
 from dndfnet.data.finding.layouts.scan import Scan, a_few
 from dndfnet.data.finding.matching import match
@@ -93,8 +94,11 @@ def image_files(paths: Sequence[Path]) -> ImageSet:
     files: list[tuple[Path, int]] = []
     for path in paths:
         if path.is_dir():
-            if not (inside := Scan(Place(path)).images_under(path)):
+            scan = Scan(Place(path))
+            if not (inside := scan.images_under(path)):
                 raise UserError(f"There are no images in {path}.")
+            for note in scan.all_notes():
+                log.warning(note)
             files += [(path / name, size) for name, size in inside]
         elif path.exists():
             files.append((path, path.stat().st_size))
@@ -146,7 +150,9 @@ def _open_validation(config: DataConfig, classes: Sequence[str] | None) -> Image
     if classes is None:
         training = _training_images(config)
         classes = subsets.chosen_classes(images if training is None else training, config)
-    images, is_superset = _matched(images, config, classes)
+    if images.index.numbered:  # a number that no image has needs no class
+        images = subsets.relabelled(images, [images.classes[n] for n in np.unique(images.labels)])
+    images, is_superset = _matched(_through_class_list(images, classes), config, classes)
     if not (config.classes or config.first_classes or is_superset):
         subsets.require_classes(images, images.classes, classes)
     kept = subsets.relabelled(images, classes)
@@ -158,6 +164,24 @@ def _open_validation(config: DataConfig, classes: Sequence[str] | None) -> Image
             f"{len(kept):,} of its {len(images):,} images are of the others."
         )
     return subsets.first_of_each_class(kept, config.val_per_class)
+
+
+def _through_class_list(images: ImageSet, classes: Sequence[str]) -> ImageSet:
+    """Where only one side's folders are numbered, a classes.txt translates between the two."""
+    numbered = [side for side in (images.classes, classes) if all(map(str.isdecimal, side))]
+    if images.vectors or images.index.numbered or len(numbered) != 1:
+        return images
+    scan = Scan(Place(Path(images.index.folder)))
+    names = listed_names(scan, max(map(int, numbered[0])))
+    if not names.keys() >= set(map(int, numbered[0])):
+        return images
+    for note in scan.notes:
+        log.warning(note)
+    if numbered[0] is images.classes:
+        return replace(images, classes=tuple(names[int(each)] for each in images.classes))
+    number_of = {names[int(each)]: each for each in classes}
+    meant = match(images.classes, [*number_of], images.index.folder).names
+    return replace(images, classes=tuple(number_of.get(name, name) for name in meant))
 
 
 def _matched(images: ImageSet, config: DataConfig, classes: Sequence[str]) -> tuple[ImageSet, bool]:

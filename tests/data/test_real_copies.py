@@ -15,7 +15,7 @@ from dndfnet.data.decoding.crops import View
 from dndfnet.data.decoding.rendering import render_picture
 from dndfnet.data.decoding.storage import decode
 from dndfnet.data.finding.class_names import class_names, imagenet_classes
-from dndfnet.data.sets import open_images
+from dndfnet.data.sets import image_files, open_images
 from dndfnet.errors import UserError
 from dndfnet.models import timm_classifier
 from dndfnet.models.timm_backbone import TimmBackbone
@@ -165,6 +165,78 @@ def test_names_are_read_as_typed(encoding, data, tmp_path):
 def test_a_class_list_that_could_misname_is_refused(content, message, data, tmp_path):
     with pytest.raises(UserError, match=message):
         with_list(tmp_path / "set", data, content)
+
+
+def test_remarks_in_a_class_list_are_skipped_and_many_spare_lines_named(data, tmp_path, caplog):
+    names = ("bird", "cat", "dog", "emu")
+    content = "\n".join(["# a", "# b", "#c", *names]).encode()
+    assert with_list(tmp_path / "remarks", data, content) == names
+    with_list(tmp_path / "titles", data, content.replace(b"#", b"title"))
+    assert "Label 0 was taken for 'title a'" in caplog.text
+
+
+def with_table(folder, data, classes, heading, row):
+    """Validation image n is of classes[n], and has the row `row(n)`."""
+    jpeg, numbers = data.val[0].jpeg, range(len(classes))
+    files = [(f"train/{name}/t{name}.jpg", jpeg) for name in classes]
+    files += [(f"val/v{n}.jpg", jpeg) for n in numbers]
+    files += [("val.csv", "\n".join([heading, *map(row, numbers)]).encode())]
+    found = labels_by_stem(open_images(settings(write_files(folder, files)), "val"))
+    return [found[f"v{n}"] for n in numbers]
+
+
+@pytest.mark.parametrize(
+    ("heading", "row"),
+    [
+        ("file,prediction,label", lambda n: f"v{n}.jpg,{IDS[0]},{IDS[n]}"),
+        ("file,fold,label", lambda n: f"v{n}.jpg,{n % 2},{n}"),
+        (",image,width,note,Class_ID", lambda n: f"{n},v{n}.jpg,64,,{n}"),
+        ("target,file,fold", lambda n: f"{n},v{n}.jpg,0"),
+        ("file,label,wnid", lambda n: f"v{n}.jpg,7,{IDS[n]}"),
+    ],
+)
+def test_a_heading_says_which_column_is_the_class(heading, row, data, tmp_path):
+    assert with_table(tmp_path / "set", data, IDS[:3], heading, row) == IDS[:3]
+
+
+@pytest.mark.parametrize("cells", [lambda n: f"0,{n}", lambda n: f"{IDS[0]},{IDS[n]}"])
+def test_two_columns_that_could_be_the_class_need_a_heading(cells, data, tmp_path):
+    with pytest.raises(UserError, match=r"line 3: the class of v1\.jpg could be"):
+        with_table(tmp_path / "set", data, IDS[:3], "file,a,b", lambda n: f"v{n}.jpg,{cells(n)}")
+
+
+def test_labels_may_count_from_one_as_the_folders_do(data, tmp_path):
+    classes = ["1", "2", "3"]
+    assert with_table(tmp_path / "set", data, classes, "", lambda n: f"v{n}.jpg,{n + 1}") == classes
+
+
+def test_a_sorted_order_that_belies_the_names_is_pointed_out(data, tmp_path, caplog):
+    classes = [f"class_{n}" for n in range(12)]
+    with_table(tmp_path / "set", data, classes, "", lambda n: f"v{n}.jpg,{n}")
+    assert "So 2 is class_10" in caplog.text
+
+
+@pytest.mark.parametrize("numbered", ["train", "val"])
+def test_a_class_list_matches_numbered_folders_with_named_ones(numbered, data, tmp_path):
+    names = ["emu", "cat", "dog"]
+    folders = {"train": names, "val": names, numbered: ["0", "1", "2"]}
+    files = [
+        (f"{split}/{folder}/{name}.jpg", data.val[0].jpeg)
+        for split in folders
+        for folder, name in zip(folders[split], names, strict=True)
+    ]
+    root = write_files(tmp_path / "set", [*files, ("classes.txt", "\n".join(names).encode())])
+    train, val = (labels_by_stem(open_images(settings(root), split)) for split in folders)
+    assert val == train
+
+
+def test_an_empty_class_folder_and_files_that_are_not_predicted_are_named(root, caplog):
+    (root / "train/half_extracted").mkdir()
+    open_images(settings(root), "train")
+    assert "holding no image: half_extracted" in caplog.text
+    (root / "val/photo.heic").touch()
+    image_files([root / "val"])
+    assert "photo.heic" in caplog.text
 
 
 def test_an_empty_class_list_is_no_list(data, tmp_path):

@@ -139,4 +139,5 @@ def test_every_format_gives_the_same_classes_and_keeps_text_as_text(trained, pic
 
     assert "needs a forest" in refusal("predict", trained / "softmax", file, f"explain={page}")
     assert "at most 100" in refusal("predict", run, *[file] * 101, f"explain={page}", f"out={out}")
+    assert "contradicts" in refusal("predict", run, file, "format=csv", f"out={out}")
     assert json.loads(out.read_text()) == line

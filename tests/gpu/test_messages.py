@@ -87,7 +87,7 @@ def test_the_planner_sizes_only_what_cannot_change_the_result_and_was_not_given(
 def test_a_named_card_gives_flops_and_hours_that_are_marked_as_an_estimate():
     output = succeed("plan", "experiment=baseline", "data.image_size=224", "card=A100")
     # GoogLeNet has 1.6 billion multiply-adds before its LRN, and backward takes twice as many.
-    gigaflop = float(re.search(r"([\d.]+)GFLOP in a step", output)[1])
+    gigaflop = float(re.search(r"([\d.]+) GFLOP in a step", output)[1])
     assert gigaflop == pytest.approx(50 * 3 * 2 * 1.6, rel=0.1)
     assert re.search(r"hours on 1 × A100 40 GB: an estimate", output)
     assert "one of k40" in refusal("plan", "card=voodoo")

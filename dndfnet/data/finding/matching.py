@@ -66,6 +66,10 @@ def _by_number(numbers: list[int], classes: Sequence[str], where: str) -> Match:
         f"The labels in {where} are only numbers. They were taken to count the {len(classes):,} "
         f"classes in sorted order, from 0 for {classes[0]}."
     )
+    for number, name in enumerate(classes):
+        if (own_number := re.fullmatch(r"\D*(\d{1,5})", name)) and int(own_number[1]) > number + 1:
+            assumption += f" So {number} is {name}, whatever its name suggests. {_NAMING}"
+            break
     if most < last:
         assumption += (
             f" They go only from {min(numbers)} to {most}, so if this is a subset with a numbering "

@@ -22,13 +22,17 @@ def class_folder_entries(scan: Scan, subfolders: list[str], prefix: str) -> Iter
     def images_of(name: str) -> list[tuple[str, int]]:
         return scan.images_under(folder / name, elsewhere=classes.keys())
 
-    threads, inner = ThreadPoolExecutor(_LISTING_THREADS), list[set[str]]()
+    threads, inner, empty = ThreadPoolExecutor(_LISTING_THREADS), list[set[str]](), list[str]()
     try:
         listings = threads.map(images_of, classes.values())
         for label, images in zip(classes.values(), listings, strict=True):
+            if not images:
+                empty.append(label)
             inner.append({name.partition("/")[0] for name, _ in images if "/" in name})
             for name, size in images:
                 yield IndexEntry(f"{prefix}{label}/{name}", label, size)
+        if 0 < len(empty) < len(classes):
+            scan.notes.append(f"Left out of {folder} for holding no image: {a_few(empty)}.")
         _warn_about_nested_classes(scan, [*classes.values()], [each for each in inner if each])
     finally:
         threads.shutdown(cancel_futures=True)

@@ -14,6 +14,7 @@ from dndfnet.errors import UserError
 
 CLASS_LIST = "classes.txt"
 _HEADING = re.compile(r"(class|label|category|name)(e?s)?([ _]names?)?", re.IGNORECASE)
+_REMARK = re.compile(r"sep=|#(?!\d)", re.IGNORECASE)
 _BACKGROUND = re.compile(r"\W*(0\W+)?(background|dummy)\W*", re.IGNORECASE)
 
 
@@ -25,7 +26,7 @@ def class_in_name(name: str) -> str | None:
 def read_class_list(path: Path) -> list[str]:
     """One class a line. Where they are WordNet ids, whatever stands beside them is dropped."""
     lines = text_lines(read_label_file(path))
-    cells = (line.strip().strip(" \t,;") for line in lines if not line.lower().startswith("sep="))
+    cells = (line.strip().strip(" \t,;") for line in lines if not _REMARK.match(line))
     names = [cell.strip('"').replace('""', '"').strip() for cell in cells]
     names = [name for name in names if name.strip("{}[]")]
     ids = [found[0] for name in names if (found := WORDNET_ID.search(name.lower()))]
@@ -46,7 +47,9 @@ def with_class_names(
     most = max((entry.label for entry in listed if isinstance(entry.label, int)), default=None)
     names = {}
     if most is not None:
-        names = _from_list(scan, most) or _from_metadata(stored_names) or _from_files(scan, listed)
+        names = (
+            listed_names(scan, most) or _from_metadata(stored_names) or _from_files(scan, listed)
+        )
     for entry in listed:
         if not names or isinstance(entry.label, str):
             yield entry
@@ -60,7 +63,8 @@ def with_class_names(
             )
 
 
-def _from_list(scan: Scan, most: int) -> dict[int, str]:
+def listed_names(scan: Scan, most: int) -> dict[int, str]:
+    """What a classes.txt beside the place calls the labels, which go up to `most`."""
     folder = scan.place.folder
     folders = [folder, folder.parent] if is_below_root(folder) else [folder]
     path = next((f / CLASS_LIST for f in folders if scan.watch(f / CLASS_LIST)), None)
@@ -82,6 +86,11 @@ def _from_list(scan: Scan, most: int) -> dict[int, str]:
             f"{path} has {len(names):,} lines for the labels 0 to {most}. If {names[0]!r} is a "
             f"heading, delete it, as it would shift every name. If no image is of {names[-1]!r}, "
             "delete that."
+        )
+    if spare > 0:
+        scan.notes.append(
+            f"{path} has {len(names):,} lines, and the labels in {scan.place} go only to {most}. "
+            f"Label 0 was taken for {names[0]!r}. If that is a heading, delete it."
         )
     return dict(enumerate(names))
 

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 
 import webencodings
@@ -14,6 +14,10 @@ from dndfnet.errors import UserError
 _MAX_BYTES = 200_000_000
 # A spreadsheet may write 490 as 490.00 or 490,0, and 1000 as 1,000, 1.000 or 1 000.
 _NUMBER = re.compile(r"(\d+|1[.,\s'’]000)([.,]00?)?")
+_LABEL_HEADING = re.compile(
+    r"((true|gt)\W?)?(label|class|category|target|synset|wnid|gt|ground\W?truth)(e?s)?"
+    r"(\W?(id|idx|index|name))?"
+)
 _SPACED_NAME = re.compile(r"""^([^"]*? [^"]*?\.[A-Za-z]\w{2,3})(?= )""")
 
 
@@ -71,27 +75,42 @@ def _key(cell: str) -> str:
 def table_labels(path: Path, images: Set[str], first_word: bool = False) -> dict[str, str]:
     """The class of each image stem, from rows that hold an image's name and then its class.
 
-    Rows are known by their content, so titles, headers and added columns do not matter.
+    Rows are known by their content, so titles and added columns do not matter. Where several
+    columns could be the class, a heading must say which.
     """
     labels: dict[str, str] = {}
     absent: dict[str, str] = {}
     without_id: dict[str, int] = {}
-    for line, cells in _rows(path):
+    columns: list[int] = []
+    for line, row in _table(path):
+        cells = [*filter(None, row)]
         keys = [*map(_key, cells)]
         # A row's number or label may look like the name of an image such as 7.jpg.
         files = [at for at, cell in enumerate(cells) if is_image(cell)]
         at = next((at for at in files or range(len(cells)) if keys[at] in images), None)
         others = [cell for position, cell in enumerate(cells) if position != at]
-        wordnet_id = WORDNET_ID.search(" ".join(others).lower())
+        ids = _ids_in(others)
+        wordnet_id = ids[0] if ids else None
         if at is None:
+            if not labels and not files and not ids:
+                columns = _label_columns(row) if len(cells) > 1 else columns
             if wordnet_id or (files and len(cells) > 1):  # the row of an image that is not there
-                absent[keys[files[0] if files else 0]] = wordnet_id[0] if wordnet_id else "0"
+                absent[keys[files[0] if files else 0]] = wordnet_id or "0"
             continue
         if not wordnet_id:
             without_id[keys[at]] = line
         if not wordnet_id and len(cells) == 1:
             raise UserError(f"{path}, line {line}: {cells[at]} has no class. Get a fresh copy.")
-        label = wordnet_id[0] if wordnet_id else cells[at + 1 if at + 1 < len(cells) else at - 1]
+        named = [cell for column, cell in enumerate(row) if column in columns and cell in others]
+        numbers = [cell for cell in cells[at + 1 :] if whole_number(cell) is not None]
+        beside = cells[at + 1 if at + 1 < len(cells) else at - 1]
+        choices = _ids_in(named) or ids or named[:1] or (numbers if beside in numbers else [beside])
+        if len(set(choices)) > 1:
+            raise UserError(
+                f"{path}, line {line}: the class of {cells[at]} could be {choices[0]} or "
+                f"{choices[-1]}. Head the right column, and no other, with the word label."
+            )
+        label = choices[0]
         if (number := whole_number(label := label.split()[0] if first_word else label)) is not None:
             label = str(number)
         if labels.setdefault(keys[at], label) != label:
@@ -115,8 +134,22 @@ def table_labels(path: Path, images: Set[str], first_word: bool = False) -> dict
     return absent | labels
 
 
+def _ids_in(cells: Sequence[str]) -> list[str]:
+    """The first WordNet id of each cell that has one."""
+    return [found[0] for cell in cells if (found := WORDNET_ID.search(cell.lower()))]
+
+
+def _label_columns(heading: Sequence[str]) -> list[int]:
+    words = (cell.lower().replace("_", " ") for cell in heading)
+    return [column for column, word in enumerate(words) if _LABEL_HEADING.fullmatch(word)]
+
+
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
     """Each line's number and its cells that are not empty."""
+    return [(line, [*filter(None, row)]) for line, row in _table(path)]
+
+
+def _table(path: Path) -> list[tuple[int, list[str]]]:
     lines = text_lines(read_label_file(path))
     # The separator is the first mark that most lines have. A space is also found inside cells.
     filled = [line for line in lines if line.strip()]
@@ -126,12 +159,6 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
         lines = [_SPACED_NAME.sub(r'"\1"', line.strip(), count=1) for line in lines]
     reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
     try:
-        return [
-            (
-                reader.line_num,
-                [text for cell in row if (text := re.sub(r"^[\s']+|[\s']+$", "", cell))],
-            )
-            for row in reader
-        ]
+        return [(reader.line_num, [re.sub(r"^[\s']+|[\s']+$", "", c) for c in r]) for r in reader]
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Get a fresh copy.") from error
