@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dndfnet.cli import train as train_command
 from dndfnet.cli.command import messages_on_console
 from dndfnet.cli.fair import FairSweep, is_fair
 from dndfnet.cli.settings import eval_config, run_config
+from dndfnet.cli.sweeps import sweep_configs
 from dndfnet.config.evaluation import MAX_RUNS
 from dndfnet.errors import UserError
 from dndfnet.runtime.signals import interrupt_as_stop
@@ -25,19 +27,24 @@ Run = str | PathLike[str]
 def train(*overrides: str) -> Path:
     """Start or continue a run, as `dndfnet-train` does with these overrides. Gives its directory.
 
-    With `sweep=fair` that is the sweep's folder. An interrupt saves the run after the present
-    step and then raises KeyboardInterrupt. The same call continues it.
+    With `sweep=fair` or "--multirun" that is the sweep's folder. An interrupt saves the run after
+    the present step and then raises KeyboardInterrupt. The same call continues it.
     """
-    sweep = FairSweep.of(overrides) if is_fair(overrides) else None
-    config = sweep.config if sweep else run_config(overrides)
+    settings = [each for each in overrides if each not in ("--multirun", "-m")]
+    if is_fair(settings):
+        sweep = FairSweep.of(settings)
+        work = partial(train_command.train_fairly, sweep, slice(None))
+        folder = Path(sweep.config.run_dir)
+    elif len(settings) < len(overrides):
+        configs = sweep_configs(settings)
+        work, folder = partial(train_command.train_each, configs), Path(configs[0].run_dir).parent
+    else:
+        config = run_config(settings)
+        work, folder = partial(train_command.train_each, [config]), Path(config.run_dir)
     with _as_a_guest(), interrupt_as_stop() as stop:
-        if sweep:
-            stopped = train_command.train_fairly(sweep, slice(None), stop)
-        else:
-            stopped = train_command.train_each([config], stop)
-        if stopped:
-            raise KeyboardInterrupt(f"{config.run_dir} is saved, and the same call continues it.")
-    return Path(config.run_dir)
+        if work(stop):
+            raise KeyboardInterrupt(f"{folder} is saved, and the same call continues it.")
+    return folder
 
 
 def evaluate(run: Run | Sequence[Run], *overrides: str) -> dict[str, Any]:

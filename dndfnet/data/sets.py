@@ -160,8 +160,8 @@ def _open_validation(config: DataConfig, classes: Sequence[str] | None) -> Image
         subsets.require_classes(images, images.classes, classes)
     if absent := len(classes) - len(np.unique(kept.labels)):
         log.warning(
-            f"{images.index.folder} has no image of {absent:,} of the {len(classes):,} classes. "
-            f"{len(kept):,} of its {len(images):,} images are of the others."
+            f"{images.index.folder} has no image of {absent:,} of the {len(classes):,} classes."
+            + (f" Only {len(kept):,} of its images are scored." if len(kept) < len(images) else "")
         )
     return subsets.first_of_each_class(kept, config.val_per_class)
 

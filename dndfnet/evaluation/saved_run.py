@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
+from dndfnet.evaluation.search import Search
 from dndfnet.models.network import Network
 from dndfnet.runtime.checkpoints import (
     Checkpoint,
@@ -53,6 +54,11 @@ class SavedRun:
         if step is None:
             if checkpoint := newest_sound_checkpoint(run.checkpoints):
                 return cls(run, checkpoint)
+            if (search := Search.open(path)) and search.is_finished():
+                winners = " or ".join(str(path / search.winner(h).name) for h in search.plan.trials)
+                raise UserError(f"{path} is a sweep. Give one of its winners: {winners}")
+            if inner := next(path.glob(f"*/{run.checkpoints.name}"), None):
+                raise UserError(f"{path} holds several runs. Give one, such as {inner.parent}")
             raise UserError(f"{path} has no checkpoint. Give a run that has saved one.")
         if not (chosen := checkpoint_path(run.checkpoints, step)).exists():
             kept = ", ".join(file.name for file in list_checkpoints(run.checkpoints)) or "none"

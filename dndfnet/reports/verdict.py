@@ -51,7 +51,7 @@ def _beside_the_paper(scored: dict[str, Any], runs: Sequence[dict[str, Any]], mo
     headline = BENCHMARKS[scored["benchmark"]].headline
     paper = "the published " + " and ".join(f"{row.error}% ({row.model})" for row in headline)
     if reasons := scored["not_comparable_because"]:
-        return f"This is not comparable with {paper}, because {' and '.join(reasons)}."
+        return f"This is not comparable with {paper}, because {', and because '.join(reasons)}."
     caveats = []
     if scored["crops"] > 1 or models > 1:
         caveats.append("those are for one model and one crop")

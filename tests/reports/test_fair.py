@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,6 +38,18 @@ def small_sweep(tmp_path_factory):
     assert not list(root.rglob("eval"))
     succeed("eval", f"run={root / 's'}")
     return overrides, root / "s"
+
+
+def test_exporting_the_sweep_names_its_winners(small_sweep):
+    _, folder = small_sweep
+    winners = refusal("export", f"run={folder}").split("winners: ")[1].strip().split(" or ")
+    rates = {c.head: getattr(c, c.head).lr_multiplier for c in map(config_of, winners)}
+    chosen = report(folder)["chosen"]
+    assert rates == {head: chosen[head]["settings"][f"{head}.lr_multiplier"] for head in chosen}
+
+
+def config_of(run):
+    return RunDir(Path(run)).read_config()
 
 
 def essentials(folder):
@@ -97,7 +110,7 @@ def test_other_settings_in_the_same_folder_are_refused_and_spoil_nothing(small_s
 def test_a_grid_that_misses_the_softmaxs_rate_gives_a_warning_and_no_win(tmp_path):
     data = write_vectors(tmp_path / "x.npz", **vector_arrays(10, separation=2))
     grids = "softmax.lr_multiplier=0.0001,0.001", "forest.lr_multiplier=40,1e38", "seed=3,5"
-    folder = dndfnet.train(*FAIR[1:], data, *grids, "train.epochs=6", f"run_dir={tmp_path / 's'}")
+    folder = dndfnet.train(*FAIR, data, *grids, "train.epochs=6", f"run_dir={tmp_path / 's'}")
     found = dndfnet.evaluate(folder)
     assert found["chosen"]["forest"]["trials"] == 2
     assert "softmax.lr_multiplier=0.001 is the highest value" in found["verdict"]

@@ -162,6 +162,13 @@ def test_the_functions_do_what_the_commands_do_and_leave_the_caller_as_it_was(pr
         dndfnet.evaluate(run, "crops=10")
 
 
+def test_a_call_trains_a_sweep_and_gives_its_folder(probe, tmp_path):
+    folder = dndfnet.train("--multirun", *probe, "seed=0,1", f"run_dir={tmp_path}/seeds")
+    assert folder == tmp_path / "seeds"
+    assert [bool(checkpoints(run)) for run in folder.iterdir()] == [True, True]
+    assert "holds several runs" in refusal("export", f"run={folder}")
+
+
 def test_an_interrupted_call_saves_and_raises(probe, tmp_path, monkeypatch):
     step = TrainingStep.run
 
