@@ -67,7 +67,7 @@ train:
   lr: 0.05
   momentum: 0.9 # β₁ for adamw and lamb
   weight_decay: 5.0e-4 # a head's is divided by its lr_multiplier
-  weight_decay_samples: null # with more training samples than this, the decay falls in proportion
+  weight_decay_samples: null # if set, the decay is scaled by this over the training samples, by 10 at most
   warmup_epochs: 1.0 # linear
   schedule: cosine # cosine, step or constant
   step_epochs: 8 # the step schedule multiplies the rate by step_factor this often

@@ -12,6 +12,8 @@ from dndfnet.models.network import Network
 
 Groups = list[dict[str, Any]]
 
+_MOST_DECAY = 10  # times train.weight_decay, so that a step on a tiny set cannot overshoot zero
+
 
 def _sgd(groups: Groups, momentum: float) -> torch.optim.Optimizer:
     # Fused: one pass over the splits, where the default makes four.
@@ -101,7 +103,7 @@ class Optimizer:
 
     def suit_decay_to(self, samples: int) -> None:
         """A fixed prior on the weights counts for less against the mean loss of more samples."""
-        share = min(1, (self._config.weight_decay_samples or samples) / samples)
+        share = min(_MOST_DECAY, (self._config.weight_decay_samples or samples) / samples)
         for group in self._optimizer.param_groups:
             group["weight_decay"] = share * self._config.weight_decay / group["multiplier"]
 

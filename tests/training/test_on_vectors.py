@@ -199,12 +199,15 @@ def test_each_level_moves_by_the_gain_more_than_the_one_above(tmp_path):
 
 def test_weight_decay_falls_in_proportion_to_the_samples(tmp_path):
     name = "network/classifiers.0.linear.weight"
-    scaled, halved, whole = (
+    scaled, halved, whole, limited, tenfold = (
         weights_after_a_step(tmp_path, "head=softmax", *overrides)[name]
         for overrides in (
             ["train.weight_decay=0.5", "train.weight_decay_samples=100"],  # of 200
-            ["train.weight_decay=0.25"],
-            ["train.weight_decay=0.5"],
+            ["train.weight_decay=0.25", "train.weight_decay_samples=null"],
+            ["train.weight_decay=0.5", "train.weight_decay_samples=null"],
+            ["train.weight_decay=0.125", "train.weight_decay_samples=1000000"],
+            ["train.weight_decay=1.25", "train.weight_decay_samples=null"],
         )
     )
+    assert (limited == tenfold).all()
     assert (scaled == halved).all() and (scaled != whole).any()
