@@ -6,7 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dndfnet.data.finding.index import WORDNET_ID, IndexEntry, stem
-from dndfnet.data.finding.layouts.label_tables import read_label_file, require_decoded, text_lines
+from dndfnet.data.finding.layouts.label_tables import (
+    read_label_file,
+    require_decoded,
+    text_lines,
+    wordnet_ids,
+)
 from dndfnet.data.finding.layouts.places import is_below_root
 from dndfnet.data.finding.layouts.scan import Scan, a_few
 from dndfnet.data.finding.matching import as_imagenet_ids
@@ -29,7 +34,7 @@ def read_class_list(path: Path) -> list[str]:
     cells = (line.strip().strip(" \t,;") for line in lines if not _REMARK.match(line))
     names = [cell.strip('"').replace('""', '"').strip() for cell in cells]
     names = [name for name in names if name.strip("{}[]")]
-    ids = [found[0] for name in names if (found := WORDNET_ID.search(name.lower()))]
+    ids = wordnet_ids(names)
     if 2 * len(ids) > len(names):
         # Only a heading may lack an id: dropping any later line would shift the labels.
         if odd := [name for name in names[-len(ids) :] if not WORDNET_ID.search(name.lower())]:

@@ -49,7 +49,7 @@ def labels_most_of(path: Path, images: Set[str]) -> bool:
     if path.stat().st_size > _MAX_BYTES:
         return False
     try:
-        rows = [cells for _, cells in _rows(path) if len(cells) > 1]
+        rows = [cells for cells in _rows(path) if len(cells) > 1]
     except UserError:  # it is no table
         return False
     return 2 * len({_key(cell) for cells in rows for cell in cells} & images) > len(images)
@@ -58,7 +58,7 @@ def labels_most_of(path: Path, images: Set[str]) -> bool:
 def classes_of_numbers(path: Path) -> dict[int, str]:
     """From rows such as `n01440764/n01440764_18.JPEG 0`. Empty unless they all agree."""
     names: dict[int, str] = {}
-    for _, cells in _rows(path):
+    for cells in _rows(path):
         if len(cells) > 1 and (number := whole_number(cells[-1])) is not None:
             folder = cells[-2].replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
             ids = WORDNET_ID.findall(cells[-2].lower())
@@ -89,22 +89,19 @@ def table_labels(path: Path, images: Set[str], first_word: bool = False) -> dict
         files = [at for at, cell in enumerate(cells) if is_image(cell)]
         at = next((at for at in files or range(len(cells)) if keys[at] in images), None)
         others = [cell for position, cell in enumerate(cells) if position != at]
-        ids = _ids_in(others)
-        wordnet_id = ids[0] if ids else None
+        ids = wordnet_ids(others)
         if at is None:
-            if not labels and not files and not ids:
-                columns = _label_columns(row) if len(cells) > 1 else columns
-            if wordnet_id or (files and len(cells) > 1):  # the row of an image that is not there
-                absent[keys[files[0] if files else 0]] = wordnet_id or "0"
+            if not (labels or files or ids) and len(cells) > 1:
+                columns = _label_columns(row)
+            if ids or (files and len(cells) > 1):  # the row of an image that is not there
+                absent[keys[files[0] if files else 0]] = ids[0] if ids else "0"
             continue
-        if not wordnet_id:
+        if not ids:
             without_id[keys[at]] = line
-        if not wordnet_id and len(cells) == 1:
+        if len(cells) == 1:
             raise UserError(f"{path}, line {line}: {cells[at]} has no class. Get a fresh copy.")
         named = [cell for column, cell in enumerate(row) if column in columns and cell in others]
-        numbers = [cell for cell in cells[at + 1 :] if whole_number(cell) is not None]
-        beside = cells[at + 1 if at + 1 < len(cells) else at - 1]
-        choices = _ids_in(named) or ids or named[:1] or (numbers if beside in numbers else [beside])
+        choices = wordnet_ids(named) or ids or named[:1] or _beside(cells, at)
         if len(set(choices)) > 1:
             raise UserError(
                 f"{path}, line {line}: the class of {cells[at]} could be {choices[0]} or "
@@ -134,9 +131,16 @@ def table_labels(path: Path, images: Set[str], first_word: bool = False) -> dict
     return absent | labels
 
 
-def _ids_in(cells: Sequence[str]) -> list[str]:
+def wordnet_ids(cells: Sequence[str]) -> list[str]:
     """The first WordNet id of each cell that has one."""
     return [found[0] for cell in cells if (found := WORDNET_ID.search(cell.lower()))]
+
+
+def _beside(cells: Sequence[str], at: int) -> list[str]:
+    """The cell next to the image's name. If that is a number, so could any later number be."""
+    numbers = [cell for cell in cells[at + 1 :] if whole_number(cell) is not None]
+    beside = cells[at + 1 if at + 1 < len(cells) else at - 1]
+    return numbers if beside in numbers else [beside]
 
 
 def _label_columns(heading: Sequence[str]) -> list[int]:
@@ -144,12 +148,13 @@ def _label_columns(heading: Sequence[str]) -> list[int]:
     return [column for column, word in enumerate(words) if _LABEL_HEADING.fullmatch(word)]
 
 
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Each line's number and its cells that are not empty."""
-    return [(line, [*filter(None, row)]) for line, row in _table(path)]
+def _rows(path: Path) -> list[list[str]]:
+    """Each line's cells that are not empty."""
+    return [[*filter(None, row)] for _, row in _table(path)]
 
 
 def _table(path: Path) -> list[tuple[int, list[str]]]:
+    """Each line's number and all its cells."""
     lines = text_lines(read_label_file(path))
     # The separator is the first mark that most lines have. A space is also found inside cells.
     filled = [line for line in lines if line.strip()]
