@@ -30,12 +30,12 @@ def train(*overrides: str) -> Path:
     With `sweep=fair` or "--multirun" that is the sweep's folder. An interrupt saves the run after
     the present step and then raises KeyboardInterrupt. The same call continues it.
     """
-    settings = [each for each in overrides if each not in ("--multirun", "-m")]
+    settings = [each for each in overrides if each not in train_command.MULTIRUN]
     if is_fair(settings):
         sweep = FairSweep.of(settings)
         work = partial(train_command.train_fairly, sweep, slice(None))
         folder = Path(sweep.config.run_dir)
-    elif len(settings) < len(overrides):
+    elif train_command.MULTIRUN & set(overrides):
         configs = sweep_configs(settings)
         work, folder = partial(train_command.train_each, configs), Path(configs[0].run_dir).parent
     else:

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+MULTIRUN = {"--multirun", "-m"}
+
 
 def main() -> None:
     run_command(_train, __doc__)
@@ -61,7 +63,7 @@ def _train(arguments: Sequence[str]) -> int:
         with suppress(UserError):  # the data may be out of this node's reach
             sweep = sweep.with_holdout()
         configs = [config for head in HEADS for config in sweep.trials(head)][part]
-    elif {"--multirun", "-m"} & set(flags):
+    elif MULTIRUN & set(flags):
         configs = sweep_configs(overrides)[part]
     else:
         configs = [run_config(overrides)][part]
@@ -88,7 +90,7 @@ def _part(flags: Sequence[str]) -> slice:
     for flag in flags:
         if match := re.fullmatch(r"--part=(\d+)/([1-9]\d*)", flag):
             part = slice(int(match[1]), None, int(match[2]))
-        elif flag not in ("--cfg", "--check", "--multirun", "-m"):
+        elif flag not in ("--cfg", "--check", *MULTIRUN):
             raise UserError(f"There is no option {flag}. Settings are given as key=value.")
     return part
 
