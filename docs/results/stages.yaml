@@ -250,7 +250,7 @@ stages:
       - train.batch_size=100000 train.micro_batch_size=2000
       - train.epochs=1300 train.warmup_epochs=2 train.eval_every=100
     trials:
-      - train.max_steps=325
+      - head=forest
     figure: true
 
   all_trees:
