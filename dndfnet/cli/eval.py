@@ -4,6 +4,7 @@
   dndfnet-eval run=RUN_DIR baseline=OTHER_RUN_DIR is the forest better, and how sure is that?
   dndfnet-eval run=RUN_DIR data.root=DIR crops=10 checkpoint=6500
   dndfnet-eval run=RUN_DIR paths=16               with only 16 paths through each tree
+  dndfnet-eval run=RUN_DIR temperature=2          with softer splits, if they are overconfident
   dndfnet-eval 'run=[A,B,C]' 'baseline=[D,E,F]'   ensembles, and the spread over their runs
   dndfnet-eval run=SWEEP_DIR                      each setting's mean and spread, or a fair verdict
   dndfnet-eval run=STUDY_DIR                      its table so far

@@ -106,7 +106,7 @@ def _predict(
     if model.config.backbone.inputs:
         raise UserError(f"{source} takes vectors, not images. Use dndfnet.load in Python.")
     if options.explain:
-        exported.require_forest(model.config, "explain")
+        exported.require_forest([model.config], ["explain"])
 
     heading, lines_of = FORMATS[options.format or _FORMAT_OF[Path(options.out or "_.txt").suffix]]
     if heading:

@@ -18,6 +18,7 @@ def _listed(given: Any) -> Any:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=100)]
+Temperature = Annotated[float, Field(ge=0.01, le=100)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(max_length=MAX_RUNS)]
 
 
@@ -30,6 +31,7 @@ class EvalConfig(Settings):
     checkpoint: PositiveInt | None = setting(None, "The step to score; null is the newest")
     crops: Literal[1, 10] = setting(1, "Crops to average for each image")
     paths: PositiveInt | None = setting(None, "Paths to follow in each tree; null is all")
+    temperature: Temperature = setting(1.0, "Splits predict with σ(f / this); above 1 is softer")
     split: Literal["val", "holdout"] | None = setting(
         None, "The samples to score; null is those that training watched"
     )

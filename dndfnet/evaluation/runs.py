@@ -11,6 +11,7 @@ from dndfnet.config.run import Config, is_operational
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.evaluation.results import Result
 from dndfnet.inference.saved_run import SavedRun
+from dndfnet.inference.sources import short_hash
 from dndfnet.models.classifier import Classifier
 from dndfnet.runtime.run_dir import RunDir
 
@@ -34,12 +35,24 @@ class Run:
     seconds: float = 0
     training_errors: dict[int, float] | None = None  # top-k, once `with_training_errors` has them
     paths: int | None = None  # that each tree follows, if not all
+    temperature: float = 1.0  # of its splits
 
     @classmethod
     def of(cls, saved: SavedRun, config: Config) -> "Run":
         progress = {key: saved.checkpoint.header[key] for key in _PROGRESS}
         digest = saved.checkpoint.digest
         return cls(saved.directory, config, saved.classes, digest, saved.network, saved, **progress)
+
+    def tempered(self, temperature: float) -> "Run":
+        """That gives it other weights, and so results of its own."""
+        if temperature == 1 or not self.config.has_trees:
+            return self
+        return replace(
+            self,
+            temperature=temperature,
+            digest=short_hash(self.digest, temperature),
+            build=lambda on: self.build(on).temper(temperature),
+        )
 
     def following(self, paths: int | None) -> "Run":
         """A run without trees stays as it is, so that its stored results serve."""

@@ -6,6 +6,7 @@ its leaves are those of `SparseLeaves`.
 
 import json
 import os
+from collections.abc import Sequence
 from datetime import datetime
 from os import PathLike
 from pathlib import Path
@@ -31,7 +32,9 @@ FORMAT_VERSION = 2
 _METADATA_KEY = "dndfnet"
 
 
-def export(saved: SavedRun, path: Path, paths: int | None, overwrite: bool) -> list[Path]:
+def export(
+    saved: SavedRun, path: Path, paths: int | None, temperature: float, overwrite: bool
+) -> list[Path]:
     """As ONNX if the name ends in .onnx. Gives the files that it made."""
     write, files = _write_safetensors, [path]
     if path.suffix == ".onnx":
@@ -40,7 +43,10 @@ def export(saved: SavedRun, path: Path, paths: int | None, overwrite: bool) -> l
     present = [*filter(os.path.lexists, files)]
     if present and not (overwrite or _is_export_of(saved, path)):
         raise InTheWay(present[0], "this run's model")
-    model = _ready(_model_of(saved), "cpu", paths)
+    require_forest([saved.config], forest_options(paths, temperature))
+    model = _model_of(saved)
+    model.network.temper(temperature)
+    model = _ready(model, "cpu", paths)
     header: dict[str, Any] = {
         "format_version": 2 if paths else 1,  # an exact model stays open to earlier releases
         "step": saved.checkpoint.step,
@@ -49,6 +55,7 @@ def export(saved: SavedRun, path: Path, paths: int | None, overwrite: bool) -> l
         "class_names": model.class_names,
         "config": saved.config.model_dump(mode="json"),
         **({"paths": paths} if paths else {}),
+        **({"temperature": temperature} if temperature != 1 else {}),  # already in the weights
     }
     if ":" in (name := saved.config.backbone.name):
         from dndfnet.models.timm_backbone import definition_of  # timm is slow to import
@@ -107,9 +114,16 @@ def load(
     return _ready(model, device, paths)
 
 
-def require_forest(config: Config, option: str) -> None:
-    if not config.has_trees:
-        raise UserError(f"{option} needs a forest, and this has a {config.head}. Leave it out.")
+def forest_options(paths: int | None, temperature: float = 1.0) -> list[str]:
+    """Those that change how a forest predicts, as they are typed."""
+    given = {f"paths={paths}": paths, f"temperature={temperature:g}": temperature != 1}
+    return [option for option, is_given in given.items() if is_given]
+
+
+def require_forest(configs: Sequence[Config], options: Sequence[str]) -> None:
+    if options and not any(config.has_trees for config in configs):
+        head = configs[0].head
+        raise UserError(f"{options[0]} needs a forest, and this has a {head}. Leave it out.")
 
 
 def _model_of(saved: SavedRun) -> Model:
@@ -119,7 +133,7 @@ def _model_of(saved: SavedRun) -> Model:
 
 def _ready(model: Model, device: str | torch.device, paths: int | None) -> Model:
     if paths:
-        require_forest(model.config, f"paths={paths}")
+        require_forest([model.config], forest_options(paths))
         model.network.follow_only(paths)
     return model.to(device).eval().requires_grad_(False)
 

@@ -17,7 +17,7 @@ from dndfnet.errors import UserError
 from dndfnet.evaluation.runs import Run, Side
 from dndfnet.evaluation.sides import score_sides
 from dndfnet.evaluation.training_error import with_training_errors
-from dndfnet.inference.exported import require_forest
+from dndfnet.inference.exported import forest_options, require_forest
 from dndfnet.inference.saved_run import SavedRun
 from dndfnet.inference.sources import weights_digest
 from dndfnet.launch.run_names import folder_name
@@ -42,8 +42,8 @@ def evaluate_runs(settings: EvalConfig, ranks: Ranks) -> Path:
         sides = [[open_run(path, settings.checkpoint, settings, ranks) for path in settings.run]]
     if settings.baseline:
         sides.append(open_baseline(settings, ranks))
-    if settings.paths and not any(each.paths for side in sides for each in side):
-        require_forest(sides[0][0].config, f"paths={settings.paths}")
+    of_forests = forest_options(settings.paths, settings.temperature)
+    require_forest([each.config for side in sides for each in side], of_forests)
     run, *others = score_sides(sides, settings, ranks)
     if others:
         run, *others = (with_training_errors(side, ranks) for side in (run, *others))
@@ -59,7 +59,7 @@ def evaluate_runs(settings: EvalConfig, ranks: Ranks) -> Path:
             log.warning(f"The baseline gets no report of its own: {error}")
     publish(write_report, (run, baseline), folder, settings)
     directory = run.first.directory
-    if folder == directory.eval and not settings.paths and run.first.saved:
+    if folder == directory.eval and not of_forests and run.first.saved:
         mode = run.first.config.wandb.mode if directory.config_file.exists() else "disabled"
         with mirrored_to_wandb(directory, mode, run.first.steps_per_epoch):
             pass
@@ -94,7 +94,7 @@ def open_run(
     if hold:
         saved = replace(saved, checkpoint=saved.checkpoint.held_open())
     config = _with_replacements(saved.config.model_dump(), settings)
-    return Run.of(saved, config).following(settings.paths)
+    return Run.of(saved, config).tempered(settings.temperature).following(settings.paths)
 
 
 def _timm_run(name: str, settings: EvalConfig) -> Run:

@@ -49,6 +49,14 @@ class Classifier(nn.Module, ABC):
             partial.append(torch.stack(kept, 1) if kept else mean[:, None][:, :0])
         return Votes(torch.stack(heads, 1), self._vote(partial))
 
+    @torch.no_grad()
+    def temper(self, temperature: float) -> Self:
+        """Make each split σ(f / temperature), in its weights, which every way to predict reads."""
+        for tree in self.trees:
+            for parameter in tree.splits.parameters():
+                parameter.div_(temperature)
+        return self
+
     def follow_only(self, paths: int) -> Self:
         """Make each forest a routed one. Only one at a time is in memory twice."""
         for number in range(len(self.classifiers)):

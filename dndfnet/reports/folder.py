@@ -69,5 +69,6 @@ def _subject(report: Report) -> str:
         for side in filter(None, [report, report.get("baseline")])
     ]
     how = [report.get(key) for key in ("split", "fingerprint", "crops", "paths", "among")]
+    how += filter(None, [report.get("temperature")])
     name = re.sub(r"[^\w.+-]+", "-", "_against_".join(runs[0][0] for runs in sides), flags=re.ASCII)
     return f"{name[:120]}_{hashlib.sha256(repr([sides, how]).encode()).hexdigest()[:6]}"

@@ -12,7 +12,7 @@ from dndfnet.evaluation.results import Result
 from dndfnet.evaluation.runs import Run, Side
 from dndfnet.evaluation.statistics import error_interval
 from dndfnet.reports.comparison import compare
-from dndfnet.reports.verdict import against_paper, alone, on_models
+from dndfnet.reports.verdict import against_paper, alone, changes_to_the_prediction, on_models
 
 FORMAT_VERSION = 1
 
@@ -43,9 +43,12 @@ def what_was_scored(ours: Side, *others: Side | None) -> Report:
     config, result = ours.first.config, ours.results[0]
     benchmark = published.benchmark_of(config)
     reasons = obstacles(result, benchmark, config.unit)
-    paths = max(run.paths or 0 for side in (ours, *others) if side for run in side.runs)
-    if paths:
-        reasons.append(f"each tree followed only its likeliest paths (paths={paths})")
+    runs = [run for side in (ours, *others) if side for run in side.runs]
+    of_forests = {
+        "paths": next((run.paths for run in runs if run.paths), None),
+        "temperature": next((run.temperature for run in runs if run.temperature != 1), None),
+    }
+    reasons += changes_to_the_prediction(of_forests)
     is_the_papers = benchmark is not published.IMAGENET or published.is_of_imagenet(
         result.classes, config.unit
     )
@@ -56,7 +59,7 @@ def what_was_scored(ours: Side, *others: Side | None) -> Report:
         "classes": len(result.classes),
         "split": result.split,
         "crops": result.crops,
-        "paths": paths or None,
+        **of_forests,
         "fingerprint": result.fingerprint,
         "decided_by": f"top{ours.k}_error",
         "among": result.among or len(result.classes),

@@ -109,6 +109,15 @@ def gap_of_means(ours: Side, theirs: Side, comparison: Comparison) -> Gap:
     return Gap(f"{ours.label} − {theirs.label}", across[f"top{k}_difference"], *ends)
 
 
+def changes_to_the_prediction(scored: dict[str, Any]) -> list[str]:
+    """How the trees' votes differ from the paper's equations."""
+    wording = {
+        "paths": "each tree followed only its likeliest paths (paths={})",
+        "temperature": "the splits were rescaled after training (temperature={:g})",
+    }
+    return [words.format(scored[key]) for key, words in wording.items() if scored.get(key)]
+
+
 def against_paper(
     scored: dict[str, Any], runs: Sequence[dict[str, Any]], models: int = 1
 ) -> list[str]:
@@ -117,9 +126,8 @@ def against_paper(
     `models` is the size of the ensemble, if `runs` are one.
     """
     if not scored["benchmark"]:
-        paths = scored["paths"]
-        routed = [f"Each tree followed only its likeliest paths (paths={paths})."] if paths else []
-        return [*scored["assumptions"], *routed]
+        changes = [f"{each.capitalize()}." for each in changes_to_the_prediction(scored)]
+        return [*scored["assumptions"], *changes]
     headline = BENCHMARKS[scored["benchmark"]].headline
     paper = "the published " + " and ".join(f"{row.error}% ({row.model})" for row in headline)
     caveats = []

@@ -47,6 +47,11 @@ def evaluate_fair(sweep: SweepDir, settings: EvalConfig, ranks: Ranks) -> Path:
             "and on the validation set. Leave baseline, checkpoint and split out, or give some of "
             "its runs as 'run=[A,B,C]' split=val."
         )
+    if settings.temperature != 1:
+        raise UserError(
+            f"{folder} is a fair sweep, and a temperature would tune only its forest. Leave it "
+            "out, or give some of its runs as 'run=[A,B,C]'."
+        )
     require_names(settings.names, len(heads), [*heads])
     if not ranks.on_first(sweep.is_finished):
         raise UserError(f"The sweep in {folder} has not finished. Run its training command again.")

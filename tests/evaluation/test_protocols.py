@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 import dndfnet
 from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.evaluation.results import Result
+from dndfnet.forest import reference
 from tests.data.layout_writers import LAYOUTS, small_set
 from tests.evaluation.helpers import probabilities, validation
 from tests.helpers import (
@@ -204,6 +205,36 @@ def test_results_on_paths_are_marked_and_kept_apart(runs, pictures):
     assert "Scoring" not in succeed("eval", *pair)
     assert report(run) == exact
     assert "needs a forest" in refusal("eval", f"run={runs / 'softmax'}", "paths=4")
+
+
+def test_a_temperature_divides_each_split_and_its_results_are_kept_apart(runs, pictures):
+    run, (files, labels) = runs / "forest", validation(pictures)
+    pair = [f"run={run}", f"baseline={runs / 'softmax'}"]
+    succeed("eval", *pair)
+    plain = report(run)
+    assert succeed("eval", *pair, "temperature=2.5").count("Scoring") == 1
+    tempered, model = report(run), dndfnet.load(run)
+    features = model.features(torch.stack([model.preprocess(Image.open(f)) for f in files]))
+    votes = [
+        reference.prediction(tree.splits(seen).double() / 2.5, tree.leaves.T)
+        for head, seen in zip(model.network.heads, features, strict=True)
+        for tree in head.trees
+    ]
+    assert_scores(tempered, expected := torch.stack(votes).mean(0).float(), labels)
+    assert tempered["log_loss"] != plain["log_loss"]
+    assert tempered["baseline"]["log_loss"] == plain["baseline"]["log_loss"]
+    assert (plain["temperature"], tempered["temperature"]) == (None, 2.5)
+    assert "temperature=2.5" in cautions(tempered)
+    (moved,) = run.glob("eval/earlier/*/report.json")
+    assert json.loads(moved.read_text()) == plain
+    assert "Scoring" not in succeed("eval", *pair) and report(run) == plain
+
+    succeed("export", f"run={run}", "temperature=2.5", "paths=8")
+    exported = dndfnet.load(run / "model-8paths-temperature2.5.safetensors")
+    torch.testing.assert_close(probabilities(exported, files), expected, rtol=0, atol=1e-4)
+    for name in ("eval", "export"):
+        assert "needs a forest" in refusal(name, f"run={runs / 'softmax'}", "temperature=2")
+        assert "temperature" in refusal(name, f"run={run}", "temperature=0")
 
 
 def test_the_picture_of_a_tree_shows_where_each_class_goes(runs, pictures):

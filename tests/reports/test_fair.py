@@ -89,6 +89,7 @@ def test_winners_are_chosen_on_the_hold_out_and_only_they_see_the_validation_set
     assert len(list(folder.glob("*/eval/results/*"))) == 6
     assert "over 3 seeds and 120 vectors" in found["verdict"]
     assert "Scoring" not in succeed("eval", f"run={folder}")
+    assert "tune only its forest" in refusal("eval", f"run={folder}", "temperature=2")
 
 
 def test_a_killed_sweep_continues_to_the_same_verdict(small_sweep, tmp_path):
