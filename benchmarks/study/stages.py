@@ -19,7 +19,7 @@ class Stage:
     seeds: int = 0  # if any, each trial is run that often and compared with the first
     variables: dict[str, str] = field(default_factory=dict)  # what a $name stands for
     compare: bool = False  # each trial with the first, though there is one run of each
-    figure: bool = False  # whether to draw its curves
+    figure: list[str] = field(default_factory=list)  # its trials' names, if they are to be drawn
 
     def as_typed(self, trial: list[str]) -> list[str]:
         by_key = {override.partition("=")[0]: override for override in [*self.shared, *trial]}
@@ -36,7 +36,7 @@ class _Listed(BaseModel, extra="forbid"):
     trials: list[str]
     seeds: int = 0
     compare: bool = False
-    figure: bool = False
+    figure: list[str] = []
 
 
 class _File(BaseModel, extra="forbid"):

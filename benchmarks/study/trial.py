@@ -1,7 +1,7 @@
 """One trial: a run of dndfnet, boiled down to what the tables need."""
 
 import logging
-import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from benchmarks.study.results import Result, scores, trial_id
 from benchmarks.study.thousand_classes import write_thousand_classes
 from dndfnet.errors import FailedToLearn
 from dndfnet.evaluation import results as passes
+from dndfnet.files import locked
 from dndfnet.runtime.metrics_log import read_metrics
 from dndfnet.runtime.run_dir import RunDir
 
@@ -36,12 +37,23 @@ class TrialSetup:
     precision: str = "float32"
 
 
+def of_training(overrides: list[str]) -> list[str]:
+    """The others are eval.py's. Trials that differ only in those share a run."""
+    return [each for each in overrides if not each.startswith(("split=", "temperature="))]
+
+
 def run_trial(overrides: list[str], setup: TrialSetup) -> Result:
     """A trial that was interrupted continues from its checkpoint."""
     torch.set_num_threads(setup.threads)
     logging.getLogger("dndfnet").setLevel(logging.WARNING)
-    training = [each for each in overrides if each != ON_VALIDATION]
-    run, data = RunDir(setup.runs / trial_id(training)), setup.data
+    run = RunDir(setup.runs / trial_id(of_training(overrides)))
+    setup.runs.mkdir(parents=True, exist_ok=True)
+    with locked(run.path.with_suffix(".lock")):
+        return _train_and_score(run, overrides, setup)
+
+
+def _train_and_score(run: RunDir, overrides: list[str], setup: TrialSetup) -> Result:
+    training, data = of_training(overrides), setup.data
     if ON_THOUSAND_CLASSES in overrides:
         write_thousand_classes(setup.data, data := setup.runs / "thousand_classes")
     places = [f"data.root={data}", f"run_dir={run.path}", f"precision={setup.precision}"]
@@ -65,11 +77,13 @@ def run_trial(overrides: list[str], setup: TrialSetup) -> Result:
         return result
     if histogram := scored[-1].get("split_histogram"):
         result["crisp"] = 100 * (histogram[0] + histogram[-1])
+    # Other trials may have scored this run, and only this one's result must be found below.
+    shutil.rmtree(run.eval / "results", ignore_errors=True)
     report = dndfnet.evaluate(run.path, *set(overrides) - set(training))
-    newest = passes.Result.read(max(run.eval.glob("results/*.npz"), key=os.path.getmtime))
-    assert newest, "the report was made from it"
+    result_of_pass = passes.Result.read(*run.eval.glob("results/*.npz"))
+    assert result_of_pass, "the report was made from it"
     return result | {
         "minutes": 60 * report["runs"][0]["training"]["hours"],
         "split": report["split"],
-        **scores(newest.scores, newest.leaves_in_use),
+        **scores(result_of_pass.scores, result_of_pass.leaves_in_use),
     }

@@ -208,6 +208,11 @@ stages:
       - data.first_classes=50 forest.depth=11 train.batch_size=5000
       - data.first_classes=100 forest.depth=12 train.batch_size=10000
 
+  rung_200_by_class:
+    shared: [*rung, forest.scouts=8]
+    trials:
+      - data.first_classes=200 forest.depth=13 train.batch_size=20000
+
   ladder_by_class:
     shared: [*rung, forest.scouts=8 split=val]
     trials: *rungs
@@ -240,7 +245,9 @@ stages:
       - head=softmax train.batch_size=2000 train.micro_batch_size=2000 train.epochs=15
       - train.eval_every=15 softmax.lr_multiplier=3
     trials:
-      - train.weight_decay=2e-3,1e-2
+      - train.weight_decay=5e-4,2e-3,1e-2
+      - train.weight_decay=2e-3,1e-2 network.dropout=[0,0,0]
+      - train.weight_decay=2e-3,5e-3 train.epochs=45 train.eval_every=45
 
   top_rung:
     shared:
@@ -251,7 +258,6 @@ stages:
       - train.epochs=1300 train.warmup_epochs=2 train.eval_every=100
     trials:
       - head=forest
-    figure: true
 
   all_trees:
     shared: [*rung, data.first_classes=100 forest.depth=12 train.batch_size=10000]

@@ -8,12 +8,13 @@ import shutil
 import numpy as np
 import pytest
 
+import dndfnet
 from benchmarks.pages import END, mark
 from benchmarks.study.__main__ import MANUAL, STAGES, runs_folder, tabulate, train
 from benchmarks.study.results import Results, scores, trial_id
 from benchmarks.study.stages import Stage, all_runs, read_stages
 from benchmarks.study.tables import trials_table
-from benchmarks.study.trial import ON_VALIDATION, TrialSetup
+from benchmarks.study.trial import ON_VALIDATION, TrialSetup, of_training
 from dndfnet.errors import UserError
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.tally import Scores, head_names
@@ -43,6 +44,17 @@ def test_trials_are_run_once_and_reach_the_page(pictures, tmp_path):
 
     train([stage], Results(tmp_path / "toy"), TrialSetup(tmp_path / "no images", tmp_path / "none"))
     assert rows(stage, page) == found
+
+
+def test_trials_that_differ_only_in_their_scoring_share_a_run_and_not_a_result(pictures, tmp_path):
+    stage = Stage("toy", SMALL, [["head=forest"], ["head=forest", "temperature=3"]], figure=[*"ab"])
+    train([stage], Results(tmp_path / "toy"), TrialSetup(pictures, tmp_path / "r"), jobs=2)
+    (run,) = (each for each in (tmp_path / "r").iterdir() if each.is_dir())
+    kept = [Results(tmp_path / "toy").of(each)["log_loss"] for each in all_runs([stage])]
+    assert kept == [dndfnet.evaluate(run, f"temperature={t}")["log_loss"] for t in (1, 3)]
+    assert kept[0] != kept[1]
+    tabulate([stage], tmp_path / "toy.md")
+    assert (tmp_path / "toy" / "toy.png").exists()
 
 
 def test_the_first_releases_file_for_each_trial_is_read_and_carried_on(tmp_path):
@@ -168,7 +180,7 @@ def test_each_trials_command_still_means_the_settings_that_it_was_run_with():
 
 
 def config_of(overrides):
-    return run_config([*(each for each in overrides if each != ON_VALIDATION), "data.root=x"])
+    return run_config([*of_training(overrides), "data.root=x"])
 
 
 def test_the_manuals_table_is_that_of_the_kept_results():
