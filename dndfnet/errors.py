@@ -23,3 +23,8 @@ class SharedError(UserError):
 
 class RunIsBusy(UserError):
     """Another job holds the run's lock."""
+
+
+def counted(number: int, noun: str) -> str:
+    """For messages: "1 step", or "1,300 steps"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"

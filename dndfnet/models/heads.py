@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dndfnet.config.model import ForestConfig, SoftmaxConfig
 from dndfnet.config.registry import HEADS, register_head
 from dndfnet.config.run import Config
-from dndfnet.errors import UserError
+from dndfnet.errors import UserError, counted
 from dndfnet.forest.forest import Forest
 from dndfnet.forest.routed import RoutedTree
 from dndfnet.forest.tree import Tree, Watcher
@@ -131,7 +131,7 @@ class ForestHead(VotingHead):
 
     def __init__(self, width: int, classes: int, config: ForestConfig) -> None:
         super().__init__(config.trees, config.trees_per_step)
-        self.description = f"{config.trees} trees of depth {config.depth}"
+        self.description = f"{counted(config.trees, 'tree')} of depth {config.depth}"
         self.sizes = forest_sizes(config.trees)
         self.forest = Forest(
             width,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dndfnet.config.run import as_typed
+from dndfnet.errors import counted
 from dndfnet.evaluation.runs import Side
 from dndfnet.reports import cautions
 from dndfnet.reports.cautions import listing
@@ -41,9 +42,9 @@ def write_fair_report(
         "comparisons": {theirs.head: comparison for theirs, comparison in compared},
         "trials": {head: _trials(sweep, head) for head in tuned},
     }
-    effort = listing([f"{each.trials} trials of the {head}" for head, each in tuned.items()])
+    effort = listing([f"{counted(t.trials, 'trial')} of the {head}" for head, t in tuned.items()])
     if len({each.trials for each in tuned.values()}) == 1:
-        effort = f"{tuned[ours.head].trials} trials of each head"
+        effort = f"{counted(tuned[ours.head].trials, 'trial')} of each head"
     finding = verdict(ours, compared, f"After {effort}, ")
     report = finding.opening(*against_paper(report, report["chosen"][ours.head]["runs"])) | report
     by_label = {theirs.label: comparison for theirs, comparison in compared}

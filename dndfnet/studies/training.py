@@ -13,7 +13,7 @@ from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config, as_typed
 from dndfnet.data.contents import contents, differ
 from dndfnet.data.splits import held_out_split, open_dataset
-from dndfnet.errors import FailedToLearn, Outage, RunIsBusy, UserError
+from dndfnet.errors import FailedToLearn, Outage, RunIsBusy, UserError, counted
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.launch.settings import eval_config
 from dndfnet.runtime.checkpoints import checkpoint_path, list_checkpoints
@@ -142,8 +142,9 @@ def _begin(sweep: FairSweep) -> tuple[SweepDir, dict[str, list[Config]]]:
     for name in trial_runs(folder):
         RunDir(folder / name).record_places(data)
     log.info(
-        f"A fair sweep in {folder}: {len(own)} trials of each head on a hold-out of up to "
-        f"{plan.holdout_per_class} a class, and then {len(plan.seeds)} seeds of each winner."
+        f"A fair sweep in {folder}: {counted(len(own), 'trial')} of each head on a hold-out of up "
+        f"to {plan.holdout_per_class} a class, and then {counted(len(plan.seeds), 'seed')} of each "
+        "winner."
     )
     return stored, trials
 
@@ -166,7 +167,7 @@ def _waiting_runs(
     # Whichever job finds a head's trials complete trains its seeds, so that none waits.
     for head in trials:
         if left := stored.unfinished(head):
-            log.info(f"{len(left)} trials of the {head} are left to other jobs.")
+            log.info(f"Other jobs have {counted(len(left), 'trial')} of the {head} left.")
             continue
         winner = stored.winner(head)
         chosen = " ".join(f"{key}={as_typed(value)}" for key, value in winner.settings.items())

@@ -10,6 +10,7 @@ from dndfnet.config.run import Config
 from dndfnet.data.randomness import training_sample
 from dndfnet.data.sampler import Sampler
 from dndfnet.data.splits import Dataset
+from dndfnet.errors import counted
 from dndfnet.evaluation.scoring import score
 from dndfnet.evaluation.tally import head_names
 from dndfnet.forest.leaves import mean_entropy_bits
@@ -37,7 +38,7 @@ def announce(
     steps = Sampler(len(images), config.train).last_step
     own = config.forest.steps_a_tree(steps) if network.trees else steps
     log.info(
-        f"Training: {steps:,} steps of up to {config.train.batch_size:,} {unit}, "
+        f"Training: {counted(steps, 'step')} of up to {config.train.batch_size:,} {unit}, "
         f"on {ranks.size} × {describe(ranks.device)}"
         + (f"; each tree trains in about {own:,.0f} of them" if own < steps else "")
     )

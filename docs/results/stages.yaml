@@ -248,6 +248,7 @@ stages:
       - train.weight_decay=5e-4,2e-3,1e-2
       - train.weight_decay=2e-3,1e-2 network.dropout=[0,0,0]
       - train.weight_decay=2e-3,5e-3 train.epochs=45 train.eval_every=45
+      - train.weight_decay=3e-3,7e-3 train.epochs=45 train.eval_every=45 softmax.lr_multiplier=10
 
   top_rung:
     shared:

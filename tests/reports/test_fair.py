@@ -108,7 +108,7 @@ def test_a_killed_sweep_continues_to_the_same_verdict(small_sweep, tmp_path):
 def test_whichever_part_ends_last_trains_the_seeds_and_writes_the_verdict(small_sweep, tmp_path):
     overrides, expected = small_sweep
     part = [*overrides, f"run_dir={tmp_path}", "evaluate=true"]
-    assert "left to other jobs" in succeed("train", "--part=1/2", *part)
+    assert "Other jobs have" in succeed("train", "--part=1/2", *part)
     assert not (tmp_path / "eval").exists()
     assert "After 3 trials of each head" in succeed_on(2, "train", "--part=0/2", *part)
     for head, (settings, log_loss) in essentials(expected).items():

@@ -230,6 +230,7 @@ def test_the_same_command_goes_on_and_another_is_refused(command, tmp_path):
         ("head=softmax", "forest.dept=3", "", "stage control: There is no setting named"),
         ("[Forest, Control]", "[Forest, Contrl]", "", "'Contrl', which is no row"),
         ("stages:", "base: mine.yaml\n    stages:", "", "its own base"),
+        ("head=softmax", "data.holdout_per_class=50", "", "control: data.holdout_per_class=50"),
         ("", "", "study.gpu_hours=1e-9", "pays for no row"),
         ("", "", "study.gpu_hour=1", "Did you mean study.gpu_hours"),
         ("", "", "head=softmax", "has its own head"),

@@ -19,7 +19,7 @@ from dndfnet.studies.grid import WHOLE
 from dndfnet.studies.staged import pilot
 from dndfnet.studies.staged.budget import Budget
 from dndfnet.studies.staged.report import evaluate_study, side_of
-from dndfnet.studies.staged.study import StagedStudy
+from dndfnet.studies.staged.study import StagedStudy, of_stage
 from dndfnet.studies.sweep_dir import SweepDir
 from dndfnet.studies.training import train_fairly
 from dndfnet.training.trainer import train
@@ -35,6 +35,10 @@ def begin(study: StagedStudy, budget: Budget) -> None:
     """Refuse whatever can be known to fail, and only then write to the folder."""
     study.check()
     samples = open_samples(study.config.data, staged=False)
+    for name in filter(study.jobs_left, study.file.in_order()):
+        if (data := study.configs(name)[0].data).holdout_per_class:  # which may be too large
+            with of_stage(name):
+                open_samples(data, staged=False)
     if faults := [*budget.faults()]:
         raise UserError("\n".join(faults))
     study.save(" ".join(each.fingerprint for each in samples))

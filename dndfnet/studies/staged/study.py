@@ -131,7 +131,7 @@ class StagedStudy:
             return [config for each in stage.models for config in self.configs(each)]
         if stage.kind == "tune":
             return [each.config for grid in self.sweep(name).grids.values() for each in grid]
-        with _of_stage(name):
+        with of_stage(name):
             arguments = self._arguments(name)
             # For its head and its seed, in a folder where no run can lend it settings.
             plain = self._once(run_config, *arguments, f"run_dir={folder / '.none'}")
@@ -142,14 +142,14 @@ class StagedStudy:
             return [self._once(run_config, *arguments, *each) for each in own]
 
     def sweep(self, name: str, part: slice = WHOLE) -> FairSweep:
-        with _of_stage(name):
+        with of_stage(name):
             own = ["sweep=fair", *self._arguments(name), f"run_dir={self.folder / name}"]
             return replace(self._once(FairSweep.of, *own), part=part)
 
     def scoring(self, name: str) -> EvalConfig:
         """On the validation samples, where they are now."""
         stage, configs = self.file.stages[name], self.configs(name)
-        with _of_stage(name):
+        with of_stage(name):
             own = shlex.split(stage.settings) if stage.kind == "score" else []
             settings = self._once(eval_config, "split=val", *own)
         here = {key: getattr(configs[0].data, key) for key in settings.data} | {
@@ -302,7 +302,7 @@ def _shaping(given: dict[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def _of_stage(name: str) -> Iterator[None]:
+def of_stage(name: str) -> Iterator[None]:
     try:
         yield
     except Outage:
