@@ -9,15 +9,15 @@ os.environ["DNDFNET_OUTAGE_SECONDS"] = "0.2"
 gc.set_threshold(50_000, 10, 1000)  # a worker holds millions of objects
 pytest.register_assert_rewrite("tests.helpers")
 
-from tests.helpers import HAS_A_GPU, SMALL, write_class_folders  # noqa: E402
+from tests.helpers import HAS_A_GPU, SMALL, skip_rendering, write_class_folders  # noqa: E402
 
 if not HAS_A_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # the GPU's kernels then run on tensors in host memory
 
 
 def pytest_collection_modifyitems(items):
-    """Workers take whole files in this order, so the longest must not come last."""
-    first = ["slurm", "gpu", "training", "forest"]
+    """Workers take whole files in this order, so those that wait or are long must not come last."""
+    first = ["slurm", "runtime", "training", "reports", "gpu", "evaluation", "cli", "studies"]
     ranks = {folder: rank for rank, folder in enumerate(first)}
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(first)))
 
@@ -43,8 +43,8 @@ def small(pictures):
 
 @pytest.fixture(scope="module", autouse=True)
 def figures_are_built_but_not_rendered(request):
-    """Rendering is most of a small report's time. Commands in other processes still do it."""
+    """Commands in new interpreters still render them."""
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("renders"):
-            patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+            skip_rendering(patch)
         yield

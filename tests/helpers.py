@@ -161,6 +161,11 @@ def write_chequers(path):
     return f"data.root={path}"
 
 
+def skip_rendering(patch):
+    """Figures are still built. Rendering them is most of a small report's time."""
+    patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 @contextlib.contextmanager
 def drawn_figures():
     """Yields the matplotlib figures of the reports that are written inside, by name."""

@@ -4,20 +4,21 @@ import multiprocessing
 import os
 import time
 
+import pytest
+
 from benchmarks.runs import rank_environments
-from tests.helpers import command
+from tests.helpers import command, skip_rendering
 
 PATIENCE = 300  # seconds; only a hang takes this long
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["tests.processes", "dndfnet.studies.training", "dndfnet.studies.scoring", "timm", "numba"]
-)
+_context.set_forkserver_preload(["tests.warm_up"])
 
 
 def _in_child(environment, results, function, arguments):
     os.setsid()
     os.environ.update(environment)
+    skip_rendering(pytest.MonkeyPatch())
     results.send(function(*arguments))
 
 

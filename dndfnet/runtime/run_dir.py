@@ -5,6 +5,8 @@ import logging
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,12 @@ def places_of(data: DataConfig) -> dict[str, str | None]:
     return {"root": data.root, "val_root": data.val_root}
 
 
+@lru_cache(maxsize=2048)
+def _parsed(content: bytes) -> Any:
+    """YAML is slow to read, and a sweep asks for each run's settings again and again."""
+    return yaml.safe_load(content)
+
+
 class RunDir:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -50,7 +58,7 @@ class RunDir:
     def read_config(self) -> Config:
         try:
             content = outages.reading(self.config_file.read_bytes, self.config_file)
-            stored = dict(yaml.safe_load(content))
+            stored = dict(deepcopy(_parsed(content)))
             if stored.pop("format_version") > FORMAT_VERSION:
                 raise UserError(f"{self.path} was written by a newer dndfnet. Upgrade dndfnet.")
             return Config.model_validate(stored)
