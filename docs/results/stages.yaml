@@ -250,15 +250,17 @@ stages:
       - train.weight_decay=2e-3,5e-3 train.epochs=45 train.eval_every=45
       - train.weight_decay=3e-3,7e-3 train.epochs=45 train.eval_every=45 softmax.lr_multiplier=10
 
-  top_rung:
+  top_rung_tree:
     shared:
       - *rung
       - *thousand
-      - forest.depth=15 forest.scouts=8 forest.routing_cache_gib=13
-      - train.batch_size=100000 train.micro_batch_size=2000
-      - train.epochs=1300 train.warmup_epochs=2 train.eval_every=100
+      - &full_size >-
+        head=forest forest.depth=15 forest.scouts=8 forest.routing_cache_gib=13
+        train.batch_size=100000 train.micro_batch_size=2000
+        train.epochs=1300 train.warmup_epochs=2 train.eval_every=100
     trials:
-      - head=forest
+      - ""
+      - temperature=2,3,4,6
 
   all_trees:
     shared: [*rung, data.first_classes=100 forest.depth=12 train.batch_size=10000]
