@@ -82,6 +82,7 @@ stages:
       - head=forest
       - head=forest forest.level_gain=2
       - head=forest forest.level_gain=2 forest.catch_up_steps=3 forest.catch_up_turns=10 forest.scouts=8
+      - head=forest forest.level_gain=2 forest.catch_up_steps=3 forest.catch_up_turns=10 forest.scouts=8 temperature=2,6
     compare: true
 
   forty_baseline:
@@ -254,13 +255,26 @@ stages:
     shared:
       - *rung
       - *thousand
-      - &full_size >-
+      - >-
         head=forest forest.depth=15 forest.scouts=8 forest.routing_cache_gib=13
         train.batch_size=100000 train.micro_batch_size=2000
         train.epochs=1300 train.warmup_epochs=2 train.eval_every=100
     trials:
       - ""
-      - temperature=2,3,4,6
+      - temperature=2,3,4,6,9
+
+  top_rung_holdout: # the two stages' best, beside the tree as it was trained
+    shared: [*rung, *thousand]
+    trials: &best_of_the_top_rung
+      - head=forest forest.depth=15 forest.scouts=8 forest.routing_cache_gib=13 train.batch_size=100000 train.micro_batch_size=2000 train.epochs=1300 train.warmup_epochs=2 train.eval_every=100
+      - head=forest forest.depth=15 forest.scouts=8 forest.routing_cache_gib=13 train.batch_size=100000 train.micro_batch_size=2000 train.epochs=1300 train.warmup_epochs=2 train.eval_every=100 temperature=6
+      - head=softmax train.batch_size=2000 train.micro_batch_size=2000 train.epochs=45 train.eval_every=45 softmax.lr_multiplier=10 train.weight_decay=0.007
+    figure: [One tree, Its last step with temperature=6, The tuned softmax's last step]
+
+  top_rung:
+    shared: [*rung, *thousand, split=val]
+    trials: *best_of_the_top_rung
+    compare: true
 
   all_trees:
     shared: [*rung, data.first_classes=100 forest.depth=12 train.batch_size=10000]

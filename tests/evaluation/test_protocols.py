@@ -226,8 +226,6 @@ def test_a_temperature_divides_each_split_and_its_results_are_kept_apart(runs, p
     assert (plain["temperature"], tempered["temperature"]) == (None, 2.5)
     assert "temperature=2.5" in cautions(tempered)
     assert plain in [json.loads(f.read_text()) for f in run.glob("eval/earlier/*/report.json")]
-        json.loads(each.read_text()) for each in run.glob("eval/earlier/*/report.json")
-    ]
     assert "Scoring" not in succeed("eval", *pair) and report(run) == plain
 
     succeed("export", f"run={run}", "temperature=2.5", "paths=8")
