@@ -22,6 +22,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(first)))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # all that the imports have made
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

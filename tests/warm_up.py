@@ -1,5 +1,7 @@
 """Imported by the fork server, so that its hundreds of children need not each do this."""
 
+import gc
+
 import timm  # noqa: F401
 import torch
 from numba.core.registry import cpu_target
@@ -14,3 +16,4 @@ cpu_target.target_context.refresh()
 torch.empty(1, device="meta").normal_()
 for presets in ([], ["experiment=probe"], ["experiment=paper"]):
     run_config([*presets, "data.root=none", "run_dir=none"])
+gc.freeze()

@@ -1,5 +1,6 @@
 """What every command does around its work: print messages, and errors without a traceback."""
 
+import atexit
 import gc
 import os
 import re
@@ -33,6 +34,7 @@ def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) 
         sys.exit(0)
     tune_torch()
     gc.set_threshold(*gc.get_threshold()[:2], 1000)  # full collections slow the imports down
+    atexit.register(gc.freeze)  # and the last ones would add a second to the exit
     try:
         outages.begin_command()
         with messages_on_console():

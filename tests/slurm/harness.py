@@ -63,14 +63,14 @@ class Job:
         return "".join(log.read_text() for log in sorted(logs))
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.1
         while True:
             states = self.field("JobState")
             if condition():
                 return
             assert not ENDED.issuperset(states), f"Ended as {states}:\n{self.log()}"
             assert time.monotonic() < deadline, f"Still {states}:\n{self.log()}"
-            time.sleep(0.3)
+            time.sleep(pause := min(1.3 * pause, 1))
 
     def wait_for_ranks(self, count=1):
         self.wait_for(lambda: self.log().count("stand-in start") >= count)
