@@ -5,6 +5,7 @@
   dndfnet-export run=RUN_DIR out=model.onnx     for an ONNX runtime, with or without paths
 
 Also: out=FILE.safetensors, checkpoint=STEP, temperature=2 for softer splits, and overwrite=true.
+The default name shows paths and temperature.
 An earlier export of the same run is replaced; any other file only with overwrite=true.
 dndfnet.load and dndfnet-predict read the .safetensors files.
 """

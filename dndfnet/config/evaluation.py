@@ -17,8 +17,12 @@ def _listed(given: Any) -> Any:
     return [] if given is None else given if isinstance(given, list | tuple) else [given]
 
 
+def _one_for_null(given: Any) -> Any:
+    return 1.0 if given in (None, "null") else given
+
+
 Name = Annotated[str, Field(min_length=1, max_length=100)]
-Temperature = Annotated[float, Field(ge=0.01, le=100)]
+Temperature = Annotated[float, Field(ge=0.01, le=100), BeforeValidator(_one_for_null)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(max_length=MAX_RUNS)]
 
 

@@ -23,7 +23,17 @@ def named(sides: Sequence[Side], names: Sequence[str] = ()) -> list[Side]:
             head = spelt(side.head)
             label, subject = capitalized(head), f"the {head}"
         found.append(replace(side, name=name, label=label, subject=subject))
-    return found
+    return [*map(marked, found)]
+
+
+def marked(side: Side) -> Side:
+    """So that a table or a verdict that is copied out of its report still says so."""
+    if (temperature := side.first.temperature) == 1:
+        return side
+    mark = f" (temperature={temperature:g})"
+    return replace(
+        side, name=side.name + mark, label=side.label + mark, subject=side.subject + mark
+    )
 
 
 def called(side: Side, name: str, subject: str = "") -> Side:

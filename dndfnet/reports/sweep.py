@@ -13,7 +13,7 @@ from dndfnet.reports.comparison import compare
 from dndfnet.reports.figures import report_figures
 from dndfnet.reports.folder import ReportFolder
 from dndfnet.reports.grid import DEPTH, TREES, Grid, Setting, label, phrases, rank
-from dndfnet.reports.naming import called, require_names, spelt
+from dndfnet.reports.naming import called, marked, require_names, spelt
 from dndfnet.reports.style import COLOURS
 from dndfnet.reports.summary import (
     FORMAT_VERSION,
@@ -48,7 +48,7 @@ def write_sweep_report(
     if baseline and not own:
         shown.append(replace(baseline, name="baseline", label="Baseline", subject="the baseline"))
     require_names(names, len(shown), [side.name for side in shown])
-    shown = [*map(called, shown, names)] or shown
+    shown = [*map(called, shown, names)] or [*map(marked, shown)]
     sides = shown[: len(sides)]
     control = shown[own[0] if own else -1] if baseline and len(shown) > 1 else None
     rivals = [side for side in sides if side is not control]
@@ -66,6 +66,7 @@ def write_sweep_report(
     report: Report = {
         **_opening(rivals, ranked, control, notes),
         "format_version": FORMAT_VERSION,
+        **{key: scored[key] for key in ("split", "crops", "paths", "temperature")},
         "settings": rows[: len(sides)],
         "baseline": control and over_seeds(control),
         "sweep": [*_runs(sides, singles)],

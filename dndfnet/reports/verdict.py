@@ -113,7 +113,7 @@ def changes_to_the_prediction(scored: dict[str, Any]) -> list[str]:
     """How the trees' votes differ from the paper's equations."""
     wording = {
         "paths": "each tree followed only its likeliest paths (paths={})",
-        "temperature": "the splits were rescaled after training (temperature={:g})",
+        "temperature": "the splits were rescaled, unlike the paper's (temperature={:g})",
     }
     return [words.format(scored[key]) for key, words in wording.items() if scored.get(key)]
 

@@ -224,7 +224,7 @@ def test_a_temperature_divides_each_split_and_its_results_are_kept_apart(runs, p
     assert tempered["log_loss"] != plain["log_loss"]
     assert tempered["baseline"]["log_loss"] == plain["baseline"]["log_loss"]
     assert (plain["temperature"], tempered["temperature"]) == (None, 2.5)
-    assert "temperature=2.5" in cautions(tempered)
+    assert "temperature=2.5" in cautions(tempered) and "(temperature=2.5)" in tempered["verdict"]
     assert plain in [json.loads(f.read_text()) for f in run.glob("eval/earlier/*/report.json")]
     assert "Scoring" not in succeed("eval", *pair) and report(run) == plain
 

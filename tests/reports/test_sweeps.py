@@ -106,6 +106,19 @@ def test_each_setting_has_its_mean_and_spread_and_is_set_against_the_baseline(sw
     assert (sweep / "eval/figures/sweep.pdf").stat().st_size
 
 
+def test_a_report_under_another_protocol_is_marked_and_replaces_none(sweep, tmp_path):
+    command = f"run={sweep}", f"out={tmp_path}/eval"
+    succeed("eval", *command)
+    plain = report(tmp_path)
+    succeed("eval", *command, "temperature=2")
+    found = report(tmp_path)
+    assert (plain["temperature"], found["temperature"]) == (None, 2)
+    assert ["temperature=2" in each["name"] for each in found["settings"]] == [True, True, False]
+    (kept,) = tmp_path.glob("eval/earlier/*/report.json")
+    assert json.loads(kept.read_text()) == plain
+    assert "Scoring" not in succeed("eval", *command, "temperature=null")
+
+
 def test_a_sweep_over_seeds_alone_names_no_winner(sweep, tmp_path):
     control = shutil.copytree(sweep.with_name("control"), tmp_path / "control")
     shutil.copytree(control / "seed-5", control / "broken")
