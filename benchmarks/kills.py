@@ -55,12 +55,14 @@ def logged_steps(run: RunDir) -> int:
     return run.metrics_file.read_bytes().count(b"\n") if run.metrics_file.exists() else 0
 
 
-def interrupt(run: RunDir, ranks: int, moment: str, how: signal.Signals) -> str:
+def interrupt(
+    run: RunDir, overrides: list[str], ranks: int, moment: str, how: signal.Signals
+) -> str:
     def partial_files() -> list[Path]:
         return list(run.checkpoints.glob(f".*{PARTIAL_SUFFIX}"))
 
     furthest = logged_steps(run) + random.randint(1, 3)
-    processes = start_training([*OVERRIDES, f"run_dir={run.path}"], ranks)
+    processes = start_training([*overrides, f"run_dir={run.path}"], ranks)
     if moment == "start-up":
         time.sleep(random.uniform(0, 6))
     else:
@@ -85,15 +87,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("overrides", nargs="*", help="of train.py")
     arguments = parser.parse_args()
+    overrides = [*OVERRIDES, *arguments.overrides]
     with tempfile.TemporaryDirectory() as folder:
         killed, calm = Path(folder, "killed"), Path(folder, "calm")
         for moment, how in islice(cycle(MOMENTS), arguments.kills):
-            print(interrupt(RunDir(killed), arguments.ranks, moment, how), flush=True)
+            print(interrupt(RunDir(killed), overrides, arguments.ranks, moment, how), flush=True)
         steps = logged_steps(RunDir(killed)) + 2
         for run in (killed, calm):
             ending = [f"run_dir={run}", f"train.max_steps={steps}"]
-            train_to_the_end([*OVERRIDES, *ending], arguments.ranks)
+            train_to_the_end([*overrides, *ending], arguments.ranks)
         gaps = largest_differences(killed, calm)
     if any(gaps.values()):
         sys.exit(f"The runs differ after {steps} steps: {gaps}")

@@ -6,6 +6,8 @@ import pytest
 # Set before torch loads, and inherited by every process that a test starts.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
 os.environ["DNDFNET_OUTAGE_SECONDS"] = "0.2"
+# Freed memory is kept, since faulting it in again is slow.
+os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(256 << 20))
 gc.set_threshold(50_000, 10, 1000)  # a worker holds millions of objects
 pytest.register_assert_rewrite("tests.helpers")
 

@@ -27,6 +27,7 @@ NO_GPUS = "--gpus-per-node=0"
 ONE_NODE = ["--nodes=1", NO_GPUS]
 TWO_NODES = ["--nodes=2", NO_GPUS]
 DEFAULTS = ["experiment=paper", "evaluate=true"]
+UNRENDERED = {"DNDFNET_PYTHON": str(HERE / "unrendered.sh"), "REAL_PYTHON": sys.executable}
 
 
 @pytest.fixture(autouse=True)
@@ -228,7 +229,7 @@ def test_a_run_stopped_by_the_time_limit_ends_as_an_uninterrupted_one(cluster, c
     cluster.run("scontrol", "update", f"job={job.number}", "TimeLimit=5")
     expected = clone / "one go=yes"
     arguments = ["--nodes=2", "slurm/train.sh", *overrides, f"run_dir={expected}"]
-    cluster.submit(clone, *arguments, DNDFNET_PYTHON=sys.executable).ends("COMPLETED")
+    cluster.submit(clone, *arguments, **UNRENDERED).ends("COMPLETED")
     (clone / "go").touch()
 
     log = job.ends("COMPLETED", restarts=1).log()
@@ -242,8 +243,7 @@ def test_a_run_stopped_by_the_time_limit_ends_as_an_uninterrupted_one(cluster, c
 
 def test_a_sweep_trains_each_combination_once(cluster, clone, small):
     sweep = ["slurm/sweep.sh", "experiment=demo", *small, "forest.depth=2,3", "forest.trees=1,2"]
-    real = {"DNDFNET_PYTHON": sys.executable}
-    cluster.submit(clone, NO_GPUS, "--array=0-1", *sweep, **real).ends("COMPLETED")
+    cluster.submit(clone, NO_GPUS, "--array=0-1", *sweep, **UNRENDERED).ends("COMPLETED")
 
     runs = sorted(clone.glob("runs/*/*"))
     forests = [RunDir(run).read_config().forest for run in runs]
@@ -251,21 +251,22 @@ def test_a_sweep_trains_each_combination_once(cluster, clone, small):
     assert shapes == [(2, 1), (2, 2), (3, 1), (3, 2)]
     assert [(len(metrics(run)), report(run)["images"]) for run in runs] == [(6, 5)] * 4
 
-    again = cluster.submit(clone, NO_GPUS, "--array=0", *sweep, "evaluate=false", **real)
+    again = cluster.submit(clone, NO_GPUS, "--array=0", *sweep, "evaluate=false", **UNRENDERED)
     assert again.ends("COMPLETED").log().count("is already finished") == 4
     assert [len(RunDir(run).read_provenance()["starts"]) for run in runs] == [1] * 4
 
     expected = report(runs[0])
     shutil.rmtree(runs[0] / "eval")
-    cluster.submit(clone, *ONE_NODE, "slurm/eval.sh", f"run={runs[0]}", **real).ends("COMPLETED")
+    cluster.submit(clone, *ONE_NODE, "slurm/eval.sh", f"run={runs[0]}", **UNRENDERED).ends(
+        "COMPLETED"
+    )
     assert report(runs[0])["heads"] == expected["heads"]
 
 
 def test_an_array_shares_a_fair_sweep_and_writes_one_verdict(cluster, clone, tmp_path):
     sweep = ["sweep=fair", "experiment=probe", *ON_VECTORS, write_vectors(tmp_path / "x.npz")]
     sweep += ["sweep.rates=2", "sweep.seeds=2", "train.epochs=2"]
-    real = {"DNDFNET_PYTHON": sys.executable}
-    cluster.submit(clone, NO_GPUS, "--array=0-1", "slurm/sweep.sh", *sweep, **real).ends(
+    cluster.submit(clone, NO_GPUS, "--array=0-1", "slurm/sweep.sh", *sweep, **UNRENDERED).ends(
         "COMPLETED"
     )
     (folder,) = clone.glob("runs/fair_probe*")
