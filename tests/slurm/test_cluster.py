@@ -251,8 +251,8 @@ def test_a_sweep_trains_each_combination_once(cluster, clone, small):
     assert shapes == [(2, 1), (2, 2), (3, 1), (3, 2)]
     assert [(len(metrics(run)), report(run)["images"]) for run in runs] == [(6, 5)] * 4
 
-    again = cluster.submit(clone, NO_GPUS, "--array=0", *sweep, "evaluate=false", **UNRENDERED)
-    assert again.ends("COMPLETED").log().count("is already finished") == 4
+    again = cluster.submit(clone, NO_GPUS, "--array=0", *sweep, **UNRENDERED).ends("COMPLETED")
+    assert again.log().count("is already finished") == 4
     assert [len(RunDir(run).read_provenance()["starts"]) for run in runs] == [1] * 4
 
     expected = report(runs[0])
