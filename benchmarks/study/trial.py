@@ -22,6 +22,7 @@ _CURVES = (
     "loss",
     "gradient_norm",
     "held_out_loss",
+    "held_out_top1_error",
     "held_out_top5_error",
     "leaf_entropy/head0",
 )

@@ -91,6 +91,11 @@ class ForestConfig(Settings):
         ge=1,
         le=4,
     )
+    max_norm: PositiveFloat | None = setting(
+        None,
+        "The last level's splits have at most this norm, and level k of D has k / D of it",
+        formerly=None,
+    )
     reference_trees: PositiveInt | None = setting(
         10,
         "When all train, a tree has the rate that the mean loss of this many gives it",

@@ -74,6 +74,9 @@ class Head(nn.Module):
     def precondition(self) -> None:
         """Rescale the summed and clipped gradients, just before the update."""
 
+    def constrain(self) -> None:
+        """Bring the weights back within their bounds, just after the update."""
+
     def cost(self) -> Cost:
         """A prediction is taken to use each entry of each matrix once."""
         matrices = sum(each.numel() for each in self.parameters() if each.ndim > 1)
@@ -115,19 +118,33 @@ def forest_sizes(trees: int) -> list[int]:
     return sorted(set(map(int, sizes)))
 
 
+def _levels(depth: int) -> Tensor:
+    """Of each split. The root's is 0."""
+    return torch.cat([torch.full((2**level,), float(level)) for level in range(depth)])
+
+
 def level_rates(depth: int, gain: float) -> Tensor:
     """Each split's rate, relative to the forest's.
 
     A node's gradient is a sum over the samples that reach it, so it halves with each level. A
     gain of 2 makes up for that, and one setting then suits every depth.
     """
-    levels = torch.cat([torch.full((2**level,), float(level)) for level in range(depth)])
-    return gain ** (levels - _LEVEL_AT_THE_PLAIN_RATE)
+    return gain ** (_levels(depth) - _LEVEL_AT_THE_PLAIN_RATE)
+
+
+def level_bounds(depth: int, max_norm: float) -> Tensor:
+    """The largest norm of each split's weights, which rises evenly from the root to the last level.
+
+    Unbounded splits harden until a sample reaches one leaf, and the last ones then memorise their
+    few samples. Soft splits near the root let many subtrees vote instead.
+    """
+    return max_norm * (_levels(depth) + 1) / depth
 
 
 @register_head("forest")
 class ForestHead(VotingHead):
     split_rates: Tensor | None  # of each node, relative to the forest's
+    split_bounds: Tensor | None
 
     def __init__(self, width: int, classes: int, config: ForestConfig) -> None:
         super().__init__(config.trees, config.trees_per_step)
@@ -154,6 +171,8 @@ class ForestHead(VotingHead):
         self.leaf_rate = size * config.level_gain ** (config.depth - _LEVEL_AT_THE_PLAIN_RATE)
         is_plain = config.level_gain == size == 1
         self.register_buffer("split_rates", None if is_plain else rates, persistent=False)
+        bounds = level_bounds(config.depth, config.max_norm) if config.max_norm else None
+        self.register_buffer("split_bounds", bounds, persistent=False)
 
     @property
     def trees(self) -> list[Tree]:
@@ -195,6 +214,12 @@ class ForestHead(VotingHead):
                 cast(Tensor, tree.splits.bias.grad).mul_(self.split_rates)
                 if tree.trained_leaves is not None:
                     cast(Tensor, tree.trained_leaves.grad).mul_(self.leaf_rate)
+
+    @torch.no_grad()
+    def constrain(self) -> None:
+        if self.split_bounds is not None:
+            for weight in (tree.splits.weight for tree in self.active_trees):
+                weight.mul_((self.split_bounds / weight.norm(dim=1)).clamp_max_(1)[:, None])
 
     def cost(self) -> Cost:
         splits = self.trees[0].splits

@@ -114,6 +114,8 @@ class TrainingStep:
             for head in network.heads:
                 head.precondition()
             self.optimizer.step(rate)
+            for head in network.heads:
+                head.constrain()
         self.leaves.after_step(labels)
         return torch.cat([totals, torch.stack([norm, *of_parts])])
 
@@ -162,6 +164,7 @@ class TrainingStep:
                     rate = train.lr * head.lr_multiplier / (1 - train.momentum)
                     for each in splits:
                         each.sub_(gradient_of(each), alpha=rate).grad = None
+                    head.constrain()
 
     def _average_batch_norm(self, share: Tensor) -> None:
         """Keep one set of running statistics, so that every rank holds the same network."""

@@ -280,3 +280,19 @@ stages:
     shared: [*rung, data.first_classes=100 forest.depth=12 train.batch_size=10000]
     trials:
       - forest.trees=10 forest.trees_per_step=all forest.lr_multiplier=30
+
+  softmax_25: # its loss is convex, so it needs fewer steps
+    shared:
+      - &stored >-
+        experiment=paper backbone.name=resnet18 backbone.pretrained=true backbone.frozen=true
+        backbone.taps=1 data.image_size=64 data.workers=0 data.holdout_per_class=100
+        train.micro_batch_size=500 train.eval_train_images=0
+      - &softmax head=softmax softmax.lr_multiplier=10
+      - &classes_25 data.first_classes=25 train.batch_size=2500
+    trials: &decays
+      - data.train_per_class=200 train.epochs=400 train.eval_every=400 train.warmup_epochs=8 train.weight_decay=0.03,0.1,0.3,1
+      - data.train_per_class=500 train.epochs=100 train.eval_every=100 train.warmup_epochs=2 train.weight_decay=0.01,0.03,0.1,0.3
+
+  softmax_100:
+    shared: [*stored, *softmax, &classes_100 data.first_classes=100 train.batch_size=10000]
+    trials: *decays
