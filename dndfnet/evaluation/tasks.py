@@ -10,6 +10,7 @@ import numpy as np
 from dndfnet.config.data import DataConfig
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.data.contents import contents, differ
+from dndfnet.data.decoding.views import view_of
 from dndfnet.data.finding.class_names import is_imagenet_a_or_r
 from dndfnet.data.splits import Dataset, held_out_split, open_dataset, require_width, uncropped
 from dndfnet.errors import Outage, UserError
@@ -101,7 +102,8 @@ def _on_unseen(task: Task, seen: np.ndarray, settings: EvalConfig, ranks: Ranks)
         return task
     run, stored = task.run, task.stored
     images = without_seen(task.images, seen, run.config, task.split)
-    how = settings.crops, run.paths, classes_among(images, settings) is None
+    crops = settings.crops if settings.crops == 1 else view_of(run.config.data, "ten_crop").crop
+    how = crops, run.paths, classes_among(images, settings) is None
     source = ranks.on_first(lambda: source_of(images, run.config, run.digest, how))
     if stored and stored.source == source:
         stored = replace(stored, assumptions=[*images.assumptions])

@@ -54,10 +54,14 @@ def test_the_centre_crop_is_timms(size, fraction, interpolation, root):
     assert torch.equal(load_all(images, config).images, expected)
 
 
-def test_ten_crops_are_torchvisions(root):
-    config = settings(root)
+@pytest.mark.parametrize(
+    ("trained_on", "size"),
+    [("center", 36), ("random", 36), ("resize", (36, 36)), ("window", (36, 36))],
+)
+def test_ten_crops_are_torchvisions_of_a_picture_shaped_as_in_training(root, trained_on, size):
+    config = settings(root, train_crop=trained_on)
     images = open_dataset(config, "val")
-    ten = transforms.Compose([transforms.Resize(36), transforms.TenCrop(32)])
+    ten = transforms.Compose([transforms.Resize(size), transforms.TenCrop(32)])
     assert torch.equal(load_all(images, config, "ten_crop").images, through(ten, root, images))
 
 
@@ -200,6 +204,7 @@ def test_a_bad_file_is_named_and_the_rest_go_on(loader, damage, root):
         ("eval", {"eval_crop": "center", "image_size": 64, "interpolation": "bicubic"}),
         ("train", AUGMENTED),
         ("ten_crop", {}),
+        ("ten_crop", {"train_crop": "random"}),
     ],
 )
 def test_dali_is_within_a_grey_level_of_the_torch_loader(view, changes, tmp_path):

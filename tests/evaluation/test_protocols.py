@@ -66,7 +66,7 @@ def test_the_error_by_trees_is_that_of_a_forest_cut_short(runs, pictures):
 def test_ten_crops_average_torchvisions(runs, pictures):
     succeed("eval", f"run={runs / 'forest'}", "crops=10")
     model, (files, labels) = dndfnet.load(runs / "forest"), validation(pictures)
-    crop = v2.Compose([v2.Resize(36), v2.PILToTensor(), v2.TenCrop(32)])
+    crop = v2.Compose([v2.Resize((36, 36)), v2.PILToTensor(), v2.TenCrop(32)])
     means = [model(torch.stack(crop(Image.open(file)))).exp().mean(0) for file in files]
     assert_scores(report(runs / "forest"), torch.stack(means), labels)
 

@@ -39,8 +39,10 @@ def sample_bits(seed: int, epoch: int, index: int) -> bytes:
 
 @dataclass(frozen=True)
 class View:
-    # "whole" does not resize.
-    crop: Literal["resize", "center", "squash", "border", "random", "window", "ten", "whole"]
+    # "whole" does not resize, and "ten_squashed" takes the ten crops from "squash".
+    crop: Literal[
+        "resize", "center", "squash", "border", "random", "window", "ten", "ten_squashed", "whole"
+    ]
     size: int
     interpolation: str
     crop_fraction: float
@@ -50,9 +52,13 @@ class View:
     as_viewed: bool = False  # upright, and with transparency over white
 
     @property
+    def has_ten_crops(self) -> bool:
+        return self.crop in ("ten", "ten_squashed")
+
+    @property
     def shape(self) -> tuple[int, ...]:
         square = (self.size, self.size, 3)
-        return (10, *square) if self.crop == "ten" else square
+        return (10, *square) if self.has_ten_crops else square
 
     def mirrors(self, random_bits: bytes) -> bool:
         return self.flip and random_bits[-1] >= 128
@@ -66,7 +72,7 @@ class View:
         # Each rounding from here on is the one that timm and torchvision make.
         shorter = math.floor(self.size / self.crop_fraction)
         longer = int(shorter * max(width, height) / min(width, height))
-        if self.crop in ("squash", "window"):
+        if self.crop in ("squash", "window", "ten_squashed"):
             longer = shorter
         elif self.crop == "border":
             shrinking = max(width, height) / shorter
@@ -76,7 +82,7 @@ class View:
         resized = (shorter, longer) if width <= height else (longer, shorter)
         right, bottom = resized[0] - self.size, resized[1] - self.size
         centre = [round(spare / 2) if spare >= 0 else -(-spare // 2) for spare in (right, bottom)]
-        if self.crop != "ten":
+        if not self.has_ten_crops:
             left, top = centre
             if self.crop == "window" and right > 0:
                 left, top = (draw % (right + 1) for draw in struct.unpack_from("<2I", random_bits))

@@ -127,7 +127,7 @@ def _build_pipeline(view: View, threads: int, gpu: int | None) -> Any:
             image, size=resized, interp_type=_FILTERS[view.interpolation], antialias=True
         )
         squares = []
-        for number in range(10 if view.crop == "ten" else 1):
+        for number in range(10 if view.has_ten_crops else 1):
             square = fn.slice(
                 image, start=windows[number, :2], shape=[view.size] * 2, axis_names="WH"
             )

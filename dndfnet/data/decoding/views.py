@@ -12,8 +12,10 @@ ViewName = Literal["train", "eval", "ten_crop"]
 
 def view_of(config: DataConfig, name: ViewName) -> View:
     crops: dict[str, Any] = {"train": config.train_crop, "eval": config.eval_crop}
+    # A model that has seen only squashed pictures gets its ten crops from one.
+    crops["ten_crop"] = "ten_squashed" if config.train_crop in ("resize", "window") else "ten"
     return View(
-        crop=crops.get(name, "ten"),
+        crop=crops[name],
         size=config.image_size,
         interpolation=config.interpolation,
         crop_fraction=config.crop_fraction,
