@@ -31,6 +31,10 @@ class Backbone(nn.Module):
         """From uint8 [n, height, width, 3] to float [n, 3, height, width], stored channels-last."""
         return (images.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
 
+    def past_the_last_tap(self) -> set[str]:
+        """The names of weights that its model has, and that no tap depends on."""
+        return set()
+
     def measure(self, name: str, taps: int, image_size: int) -> None:
         """Learn `channels` from a first call."""
         what = f"With data.image_size={image_size} and backbone.taps={taps}, {name}"

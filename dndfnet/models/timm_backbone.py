@@ -135,6 +135,11 @@ class TimmMaps(Backbone):
         self.model = model
         self.channels = model.feature_info.channels()
         self.channels_come_last = getattr(model, "output_fmt", None) == "NHWC"
+        self._whole = name, image_size, definition
+
+    def past_the_last_tap(self) -> set[str]:
+        with torch.random.fork_rng(devices=[]):
+            return set(create_timm_model(*self._whole, pretrained=False).state_dict())
 
     def forward(self, images: Tensor) -> list[Tensor]:
         tapped = self.model(images)

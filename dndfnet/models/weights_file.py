@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,11 @@ log = logging.getLogger(__name__)
 Weights = dict[str, Tensor]
 
 _MOST_NAMED = 4
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a name.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+_CLASSIFIER = re.compile(r"(aux\w*|(last_)?(heads?|classifier|fc|logits|linear)(_dist)?)\.", re.I)
 
 
 def file_digest(path: Path) -> str:
@@ -37,22 +43,28 @@ def file_digest(path: Path) -> str:
 
 
 def load_backbone(backbone: Backbone, path: Path, name: str) -> None:
-    """Every layer must be in the file, under any one prefix. A classifier there is passed over."""
+    """The file must have the same layers, under any one prefix, and may have a classifier too."""
     model = getattr(backbone, "model", backbone)
     state = model.state_dict()
     # The pixels' statistics are ours, and older files do not count batch norm's batches.
     ours = ("mean", "std") if model is backbone else ()
-    needed = {k: v for k, v in state.items() if k not in ours and "num_batches_tracked" not in k}
-    copies = _by_prefix(_read(path), needed)
+    keys = {_unwrapped(k): k for k in state if k not in ours and "num_batches_tracked" not in k}
+    needed = {plain: state[key] for plain, key in keys.items()}
+    copies = _by_prefix(stored := _read(path), needed)
     prefix = max(copies, key=lambda each: len(copies[each].keys() & needed.keys()))
     weights = copies[prefix]
-    if _faults(weights, needed):
-        weights = _as_timm_converts(weights, model, needed)
-    if faults := _faults(weights, needed):
-        raise UserError(
-            f"{path} does not fit the backbone {name}: {'; '.join(faults)}. Give the "
-            "backbone.name that these weights are of."
-        )
+    if _faults(weights, needed, backbone):
+        with suppress(Exception):  # timm expects weights that are right
+            if not _faults(converted := _as_timm_converts(weights, model), needed, backbone):
+                weights = converted
+    if faults := _faults(weights, needed, backbone):
+        fix = "Give the backbone.name that these weights are of."
+        if _differ_only_in_names(stored, needed):
+            fix = (
+                "It has a tensor of each shape that is needed, so probably only the names differ. "
+                "Save the weights under the backbone's names, or register their own model."
+            )
+        raise UserError(f"{path} does not fit the backbone {name}: {'; '.join(faults)}. {fix}")
     if broken := [key for key in needed if not weights[key].float().isfinite().all()]:
         raise UserError(f"{path} holds NaN or infinity in {_some(broken)}. Give other weights.")
     if others := [each for each, own in copies.items() if own.keys() >= needed.keys()][1:]:
@@ -60,8 +72,8 @@ def load_backbone(backbone: Backbone, path: Path, name: str) -> None:
             f"{path} holds the backbone more than once. This run takes {prefix}*, and not "
             f"{_some([f'{each}*' for each in others])}. To take another, save it alone."
         )
-    model.load_state_dict(state | {key: weights[key] for key in needed})
-    unused = [key for key in weights if key not in state]
+    model.load_state_dict(state | {key: weights[plain] for plain, key in keys.items()})
+    unused = [key for key in weights if key not in state and key not in needed]
     but = f", without its {_some(unused)}" if unused else ""
     log.info(f"The backbone starts from {path}{but}")
 
@@ -107,7 +119,7 @@ def _read(path: Path) -> Weights:
 def _flat(stored: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     """A wrapper such as {"state_dict": …} becomes one more prefix."""
     if isinstance(stored, Tensor):
-        yield name.removesuffix("."), stored.detach()
+        yield _unwrapped(name.removesuffix(".")), stored.detach()
     elif isinstance(stored, Mapping | list | tuple):
         for key, each in stored.items() if isinstance(stored, Mapping) else enumerate(stored):
             yield from _flat(each, f"{name}{key}.")
@@ -123,12 +135,11 @@ def _by_prefix(stored: Weights, needed: Collection[str]) -> dict[str, Weights]:
     }
 
 
-def _faults(weights: Weights, needed: Weights) -> list[str]:
-    def kind(key: str) -> str:
-        return re.sub(r"\d+", "", key)
+def _unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
-    # More blocks of the same kind are a deeper network's. A classifier is not nested so deeply.
-    kinds = {kind(key) for key in needed if key.count(".") > 2}
+
+def _faults(weights: Weights, needed: Weights, backbone: Backbone) -> list[str]:
     found = {
         "it lacks": [key for key in needed if key not in weights],
         "it has another shape for": [
@@ -136,18 +147,35 @@ def _faults(weights: Weights, needed: Weights) -> list[str]:
             for key, each in needed.items()
             if key in weights and weights[key].shape != each.shape
         ],
-        "it has further layers, with": [k for k in weights if k not in needed and kind(k) in kinds],
+        "it has further layers, with": _further(weights, needed, backbone),
     }
     return [f"{fault} {_some(keys)}" for fault, keys in found.items() if keys]
 
 
-def _as_timm_converts(weights: Weights, model: nn.Module, needed: Weights) -> Weights:
+def _further(weights: Weights, needed: Weights, backbone: Backbone) -> list[str]:
+    """What the file's model has before its classifier, and the backbone would go without."""
+    model = getattr(backbone, "model", backbone)
+    buffers = {_unwrapped(name) for name, _ in model.named_buffers()}  # some are not stored now
+    known = needed.keys() | buffers | backbone.past_the_last_tap()
+    extra = [key for key, each in weights.items() if key not in known and each.ndim]
+    # Under any other name, a classifier is a part of its own with a matrix on the last features.
+    own, width = {key.partition(".")[0] for key in needed}, backbone.channels[-1]
+    readers = (key for key in extra if "." in key and weights[key].shape[1:] == (width,))
+    classifiers = {key.partition(".")[0] for key in readers} - own
+    return [k for k in extra if not (_CLASSIFIER.match(k) or k.partition(".")[0] in classifiers)]
+
+
+def _differ_only_in_names(weights: Weights, needed: Weights) -> bool:
+    theirs, ours = (Counter(x.shape for x in own.values() if x.ndim) for own in (weights, needed))
+    classifier = 2
+    return (
+        bool(needed.keys() - weights) and ours <= theirs and (theirs - ours).total() <= classifier
+    )
+
+
+def _as_timm_converts(weights: Weights, model: nn.Module) -> Weights:
     """timm knows the names of a model's original release, and resizes position embeddings."""
-    convert = getattr(sys.modules.get(type(model).__module__), "checkpoint_filter_fn", None)
-    with suppress(Exception):  # it expects weights that are right
-        if convert and not _faults(converted := convert(dict(weights), model), needed):
-            return converted
-    return weights
+    return sys.modules[type(model).__module__].checkpoint_filter_fn(dict(weights), model)
 
 
 def _some(names: list[str]) -> str:

@@ -3,11 +3,13 @@
 import argparse
 import os
 import pickle
+import re
 
 import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
 from safetensors.torch import save_file
 
 import dndfnet
@@ -35,8 +37,8 @@ def under(prefix, weights):
     return {prefix + key: each for key, each in weights.items()}
 
 
-def started_from(path, name="test_resnet"):
-    settings = ["experiment=finetune", "head=softmax", "data.image_size=32"]
+def started_from(path, name="test_resnet", *overrides):
+    settings = ["experiment=finetune", "head=softmax", "data.image_size=32", *overrides]
     config = run_config([*settings, f"backbone.name={name}", f"backbone.init_from={path}"])
     return first_network(config, "ab", Ranks(torch.device("cpu"))).backbone.model.state_dict()
 
@@ -49,6 +51,15 @@ SAVED = {
     "uncounted.pth": lambda w, to: torch.save({k: v for k, v in w.items() if v.ndim}, to),
     "float64.pt": lambda w, to: torch.save({k: v.double() for k, v in w.items()}, to),
     "compiled.pt": lambda w, to: torch.save({"model": under("_orig_mod.module.", w)}, to),
+    "compiled_by_block.pt": lambda w, to: torch.save(
+        {re.sub(r"^(layer\d\.\d)", r"\1._orig_mod", k): v for k, v in w.items()}, to
+    ),
+    "sharded.pt": lambda w, to: torch.save(
+        {k.replace(".", "._checkpoint_wrapped_module.", 1): v for k, v in w.items()}, to
+    ),
+    "own_classifier.pt": lambda w, to: torch.save(
+        {k.replace("fc.", "top.1."): v for k, v in w.items()}, to
+    ),
     "lightning.ckpt": lambda w, to: torch.save(
         {"state_dict": under("net.encoder.", w), "optimizer_states": [{0: torch.ones(1)}]}, to
     ),
@@ -86,6 +97,34 @@ def test_layers_that_do_not_match_are_named(changes, message, tmp_path):
     torch.save(weights_of() | changes, tmp_path / "w.pth")
     with pytest.raises(UserError, match=message):
         started_from(tmp_path / "w.pth")
+
+
+@pytest.mark.parametrize(
+    ("options", "layer"),
+    [({"init_values": 0.1}, "blocks.0.ls1.gamma"), ({"pre_norm": True}, "norm_pre.weight")],
+)
+def test_a_layer_that_the_named_model_lacks_is_not_dropped(options, layer, tmp_path):
+    torch.save(weights_of("test_vit", img_size=32, **options), tmp_path / "vit.pth")
+    with pytest.raises(UserError, match=f"further layers, with {layer}"):
+        started_from(tmp_path / "vit.pth", "test_vit")
+
+
+def test_layers_past_the_last_map_are_not_needed(tmp_path):
+    torch.save(weights := weights_of("test_efficientnet"), tmp_path / "w.pth")
+    loaded = started_from(tmp_path / "w.pth", "test_efficientnet", "backbone.embedding=false")
+    assert "conv_head.weight" in weights.keys() - loaded
+    assert all(torch.equal(each, weights[key]) for key, each in loaded.items())
+
+
+def test_the_right_weights_under_other_names_are_not_called_another_models(tmp_path):
+    layers = [*timm.create_model("test_resnet").children()][:-1]
+    torch.save(torch.nn.Sequential(*layers).state_dict(), tmp_path / "sequential.pth")
+    torch.save(torchvision.models.efficientnet_b0().state_dict(), tmp_path / "b0.pth")
+    for file, name in (("sequential.pth", "test_resnet"), ("b0.pth", "efficientnet_b0")):
+        with pytest.raises(UserError, match="only the names differ"):
+            started_from(tmp_path / file, name)
+    with pytest.raises(UserError, match="that these weights are of"):
+        started_from(tmp_path / "b0.pth")
 
 
 def test_nothing_in_a_file_is_run(tmp_path):
