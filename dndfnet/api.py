@@ -37,7 +37,7 @@ def train(*overrides: str) -> Path:
     the present step and then raises KeyboardInterrupt. The same call continues it.
     """
     study = study_of(overrides)
-    with _as_a_guest(study.config.device), interrupt_as_stop() as stop:
+    with _called_from_python(study.config.device), interrupt_as_stop() as stop:
         if not train_study(study, stop):
             raise KeyboardInterrupt(f"{study.folder} is saved, and the same call continues it.")
     return study.folder
@@ -50,7 +50,7 @@ def evaluate(run: Run | Sequence[Run], *overrides: str) -> dict[str, Any]:
     if not 1 <= len(paths) <= MAX_RUNS:
         raise UserError(f"Give from 1 to {MAX_RUNS} runs, not {len(paths)}.")
     settings = eval_config(overrides).model_copy(update={"run": paths})
-    with _as_a_guest(settings.device):
+    with _called_from_python(settings.device):
         return json.loads((score(settings) / "report.json").read_bytes())
 
 
@@ -124,20 +124,11 @@ def score(settings: EvalConfig) -> Path:
 
 
 @contextmanager
-def _as_a_guest(device: str) -> Iterator[None]:
-    """Leave the caller's random numbers and torch's switches as they were."""
+def _called_from_python(device: str) -> Iterator[None]:
     import torch
 
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    switches = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32
-    # Reading a GPU's generator starts CUDA, which work on the CPU must not do.
-    gpus = range(torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0)
+    from dndfnet.runtime.device import preserved_torch_state
+
     outages.begin_command()
-    try:
-        with messages_on_console(), torch.random.fork_rng(gpus), torch.enable_grad():
-            yield
-    finally:
-        if deterministic != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(deterministic)
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = switches
+    with messages_on_console(), preserved_torch_state(device), torch.enable_grad():
+        yield

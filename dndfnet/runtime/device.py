@@ -7,7 +7,8 @@ import platform
 import shutil
 import sysconfig
 import tempfile
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_backends: Any = torch.backends  # whose types lack the newer switches of precision
 
 OLDEST_FOR_NCCL = (6, 0)  # the compute capability, since NCCL 2.28
 NO_NCCL = (
@@ -134,14 +137,54 @@ def set_determinism(wanted: bool) -> None:
 
 
 def prepare(device: torch.device, precision: str) -> None:
-    """Hold a GPU to the run's precision. A CPU computes tf32 in float32."""
-    if device.type != "cuda":
-        return
-    if precision != "float32" and not has_bfloat16(device):  # the two came with one generation
+    """Hold torch to the run's precision, whatever a caller has set. A CPU has no tf32."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and precision != "float32" and not has_bfloat16(device):  # both came with Ampere
         raise UserError(f"{describe(device)} has no {precision}. Give precision=float32.")
-    # cuDNN rounds float32 convolutions to TF32 unless told not to.
-    torch.backends.cudnn.allow_tf32 = precision != "float32"
-    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    # torch has an older and a newer way to set each of these, and raises if they disagree.
+    torch.set_float32_matmul_precision("high" if on_gpu and precision == "tf32" else "highest")
+    _backends.mkldnn.matmul.fp32_precision = _backends.mkldnn.conv.fp32_precision = "ieee"
+    if on_gpu:  # cuDNN rounds float32 convolutions to TF32 unless told not to
+        cudnn = _backends.cudnn
+        cudnn.allow_tf32 = precision != "float32"
+        mode = "ieee" if precision == "float32" else "tf32"
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = mode
+
+
+@contextmanager
+def preserved_torch_state(device: str) -> Iterator[None]:
+    """Put back the random generators, and all that `prepare` and `set_determinism` change."""
+    # Reading a GPU's generator starts CUDA, which work on the CPU must not do.
+    gpus = range(torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0)
+    cudnn, mkldnn = _backends.cudnn, _backends.mkldnn
+    newer = [_backends.cuda.matmul, mkldnn.matmul, mkldnn.conv]
+    newer += [cudnn.conv, cudnn.rnn] if gpus else []
+    modes, benchmark = [each.fp32_precision for each in newer], cudnn.benchmark
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    # The older switches can be read only while the newer do not contradict them.
+    for each in newer:
+        each.fp32_precision = "ieee"
+    matmul_precision, cudnn_allows_tf32 = torch.get_float32_matmul_precision(), True
+    with suppress(RuntimeError):
+        cudnn_allows_tf32 = cudnn.allow_tf32
+    try:
+        torch.set_float32_matmul_precision("highest")
+        if gpus:
+            cudnn.allow_tf32 = False
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        if is_deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(is_deterministic, warn_only=only_warns)
+        torch.set_float32_matmul_precision(matmul_precision)
+        cudnn.benchmark = benchmark
+        if gpus:
+            cudnn.allow_tf32 = cudnn_allows_tf32
+        for each, mode in zip(newer, modes, strict=True):
+            each.fp32_precision = "none"  # which follows the more general switch
+            if each.fp32_precision != mode:
+                each.fp32_precision = mode
 
 
 def limit_allocator(device: torch.device, size: int | None) -> None:
