@@ -25,6 +25,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when it is installed, and beside it in a clone.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.with_name("conf")
 _GROUPS = ("experiment", "cluster", "data")
+_PYTHONS_NULL = "None"  # as f-strings and wandb's agents write it
 
 
 def without_flags(arguments: Sequence[str]) -> list[str]:
@@ -52,6 +53,8 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
         if not isinstance(argument, str) or "=" not in argument:
             raise UserError(f"Expected key=value, not {argument!r}. --help shows examples.")
         key, _, value = argument.partition("=")
+        if value == _PYTHONS_NULL:
+            argument, value = f"{key}=null", "null"
         if key in path_keys or (key == "data.classes" and path_keys):
             if not value:
                 raise UserError(f"{key}= is empty. Give a path.")
@@ -104,6 +107,9 @@ def composed(
         for override in overrides:
             if override.key_or_group not in groups:
                 OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
+        for key, value in flatten(cast(dict, OmegaConf.to_container(config))).items():
+            if value == _PYTHONS_NULL:  # in a recipe, or among a sweep's values
+                OmegaConf.update(config, key, None)
         for key in path_keys:
             if (path := OmegaConf.select(config, key)) is not None:
                 OmegaConf.update(config, key, _absolute(path))
@@ -133,7 +139,8 @@ def _presets(chosen: tuple[str, ...], config_dir: str | None, _command: int) -> 
 
 
 def _config_dir(overrides: Sequence[Override]) -> str | None:
-    given = [_absolute(each.value()) for each in overrides if each.key_or_group == "config_dir"]
+    values = (each.value() for each in overrides if each.key_or_group == "config_dir")
+    given = [_absolute(value) for value in values if value is not None]
     if not given:
         return None
     if not (files := [file for each in _GROUPS for file in Path(given[0]).glob(f"{each}/*.yaml")]):

@@ -123,3 +123,10 @@ def test_a_run_keeps_its_settings_when_its_presets_change(on_vectors, tmp_path, 
     assert differences(before, run_config(arguments)) == {}
     assert "train.momentum: was 0.9" in refusal("train", *arguments, "train.momentum=0.5")
     assert "Continuing from step 1" in succeed("train", *arguments)
+
+
+def test_pythons_none_is_null():
+    config = run_config(["experiment=paper", "train.clip_norm=None", "data.cache_dir=None"])
+    assert config.train.clip_norm is config.data.cache_dir is None
+    swept = Grid.of(["experiment=paper", "train.clip_norm=None,2"]).configs
+    assert [each.train.clip_norm for each in swept] == [None, 2]

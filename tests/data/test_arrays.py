@@ -223,6 +223,14 @@ def test_idx_files_are_read_exactly_and_refused_when_cut(tmp_path, place, name, 
         samples("experiment=mnist", f"data.root={tmp_path}")
 
 
+def test_idx_files_are_found_in_folders_of_their_own(tmp_path):
+    _, labels = write_idx(tmp_path, "{}.idx{}-ubyte")
+    for file in [*tmp_path.iterdir()]:
+        (folder := tmp_path / file.name.replace(".", "-")).mkdir()
+        file.rename(folder / file.name)
+    assert samples("experiment=mnist", f"data.root={tmp_path}")[1] == labels.astype(str).tolist()
+
+
 def mnist_table(images, labels, heading="", class_first=True):
     columns = [labels[:, None], images.reshape(len(images), -1)][:: 1 if class_first else -1]
     np.savetxt(text := io.BytesIO(), np.hstack(columns), "%d", ",", header=heading, comments="")

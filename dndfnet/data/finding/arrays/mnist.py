@@ -57,7 +57,9 @@ def is_keras_mnist(path: Path) -> bool:
 
 
 def _read(path: Path, part: str) -> Samples:
-    files = files_at(path, "raw", "MNIST/raw", "mnist")
+    places = ".", "raw", "MNIST/raw", "mnist"
+    # Some unpackers give each file a folder of its own name.
+    files = files_at(path, *places[1:], *(f"{place}/*ubyte*" for place in places))
     images, labels = (
         named(files, rf"{part}-{kind}[-.]idx\d-ubyte(\.gz)?") for kind in ("images", "labels")
     )
