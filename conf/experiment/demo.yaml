@@ -9,6 +9,7 @@ forest:
   online_refresh: 500
 train:
   epochs: 8
+  warmup_share: 0.125
   batch_size: 64
   eval_train_images: 200
 checkpoint:

@@ -30,7 +30,7 @@ train:
   epochs: 3
   batch_size: 64
   micro_batch_size: 64
-  warmup_epochs: 0.5
+  warmup_share: 0.1667
   eval_every: 3
 checkpoint:
   every_minutes: 10

@@ -25,6 +25,7 @@ softmax:
 train:
   optimizer: adamw
   epochs: 30
+  warmup_share: 0.0333
   batch_size: 500
   micro_batch_size: 500
   lr: 0.1

@@ -25,7 +25,7 @@ train:
   epochs: 8
   batch_size: 100
   lr: 0.08
-  warmup_epochs: 0.5
+  warmup_share: 0.0625
   clip_norm: 2.0
   eval_every: 4
 checkpoint:

@@ -24,7 +24,7 @@ train:
   lr: 0.1
   weight_decay: 1.0e-4 # far below that of `tiny`, which has under 1% of the steps
   clip_norm: 2.0
-  warmup_epochs: 5
+  warmup_share: 0.0556
   eval_train_images: 10000
 wandb:
   every_steps: 100

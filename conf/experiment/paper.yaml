@@ -33,13 +33,14 @@ forest:
   catch_up_turns: 10 # assumed [A]
   leaf_schedule: batch # published [P]
   leaf_iterations: 20 # published [P]
+  fit_when: after # assumed [A]; a fit before the step teaches the backbone to memorise the batch
   fit_from: last # assumed [A]; Algorithm 1 starts each fit from uniform leaves
   scouts: 8 # assumed [A]; lets a tree train over only the nodes that each class needs
   initial_leaves: uniform # assumed [A], as in Algorithm 1
-  floor: 1.0e-5 # assumed [A]
   init_scale: 0.3 # assumed [A]
   lr_multiplier: 3.0 # assumed [A]
   level_gain: 2.0 # assumed [A]; under one rate the deep levels hardly move
+  max_norm: 2.0 # assumed [A]; unbounded splits harden, and the tree then gets worse for good
 softmax: # for head=softmax, the matched control
   lr_multiplier: 1.0 # assumed [A]
   label_smoothing: 0.0 # assumed [A]
@@ -52,7 +53,7 @@ train:
   weight_decay: 2.0e-4 # assumed [A], as in GoogLeNet
   lr: 0.05 # assumed [A]
   decay_biases: false # published [G]
-  warmup_epochs: 20 # assumed [A]
+  warmup_share: 0.02 # assumed [A]
   schedule: cosine # assumed [A]
   clip_norm: 5.0 # assumed [A]
   eval_every: 5 # assumed [A]; does not change the result

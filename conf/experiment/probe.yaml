@@ -22,6 +22,7 @@ softmax:
   lr_multiplier: 2.0
 train:
   epochs: 20
+  warmup_share: 0.05
   batch_size: 200
   micro_batch_size: 200
   weight_decay: 4.0e-2

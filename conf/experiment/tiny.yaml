@@ -16,6 +16,7 @@ softmax:
   label_smoothing: 0.1
 train:
   epochs: 12
+  warmup_share: 0.0833
   weight_decay: 5.0e-3
   clip_norm: 2.0
 checkpoint:

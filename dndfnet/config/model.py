@@ -1,6 +1,7 @@
 """Settings of the network."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -39,6 +40,15 @@ class BackboneConfig(Settings):
         formerly=False,
     )
     inputs: PositiveInt | None = None  # not typed: the width of the data, if it is vectors
+    relative_to: str | None = None  # not typed: the folder in which a local-dir: name was given
+
+    @property
+    def source(self) -> str:
+        """The name, as timm can find it from any folder."""
+        kind, _, place = self.name.partition(":")
+        if kind == "local-dir" and (folder := Path(self.relative_to or "", place)).is_dir():
+            return f"local-dir:{folder}"
+        return self.name
 
     @model_validator(mode="after")
     def _ours_have_no_weights(self) -> Self:
@@ -123,6 +133,9 @@ class ForestConfig(Settings):
     leaf_iterations: PositiveInt = setting(20, "Iterations of eq. 12, under epoch and batch")
     fit_from: Literal["uniform", "last"] = setting(
         "uniform", "The leaves that those iterations start from", formerly="uniform"
+    )
+    fit_when: Literal["before", "after"] = setting(
+        "after", "Under batch, fit the leaves before or after the step's update", formerly="before"
     )
     scouts: NonNegativeInt | None = setting(
         None,

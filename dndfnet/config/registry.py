@@ -70,6 +70,10 @@ def head_names() -> list[str]:
     return [*_SETTINGS]
 
 
+def is_plugin_head(name: str) -> bool:
+    return name not in _OURS
+
+
 def head_settings(name: str) -> type[Settings]:
     if name not in head_names():
         raise UserError(

@@ -43,6 +43,7 @@ _OPERATIONAL = {
     "evaluate",
     "planned",
     "backbone.compile",
+    "backbone.relative_to",
     "backbone.store_features",
     "checkpoint",
     "cluster",
@@ -67,6 +68,7 @@ _ONLY_WITH: dict[str, tuple[str, Container[Any]]] = {
     "forest.catch_up_steps": ("forest.trees_per_step", {"one"}),
     "forest.catch_up_turns": ("forest.trees_per_step", {"one"}),
     "forest.fit_from": ("forest.leaf_schedule", {"epoch", "batch"}),
+    "forest.fit_when": ("forest.leaf_schedule", {"batch"}),
     "forest.floor": ("forest.leaf_schedule", {"epoch", "batch", "online"}),
     "forest.leaf_iterations": ("forest.leaf_schedule", {"epoch", "batch"}),
     "forest.online_decay": ("forest.leaf_schedule", {"online"}),
@@ -76,6 +78,7 @@ _ONLY_WITH: dict[str, tuple[str, Container[Any]]] = {
     "network.star_links": ("backbone.taps", {3}),
     "train.step_epochs": ("train.schedule", {"step"}),
     "train.step_factor": ("train.schedule", {"step"}),
+    "train.warmup_share": ("train.warmup_epochs", {None}),
 }
 
 

@@ -27,7 +27,10 @@ class TrainConfig(Settings):
     weight_decay_samples: PositiveInt | None = setting(
         None, "Scale the decay by this over the training samples, by 10 at most", formerly=None
     )
-    warmup_epochs: NonNegativeFloat = setting(1.0, "Epochs in which the rate rises linearly")
+    warmup_share: BelowOne = setting(
+        0.1, "The share of the run in which the rate rises linearly", formerly=0.0
+    )
+    warmup_epochs: NonNegativeFloat | None = setting(None, "Or this many epochs, if it is given")
     schedule: Literal["cosine", "step", "sqrt", "constant"] = setting(
         "cosine", "How the rate falls; sqrt is the root of the share of steps that is left"
     )
@@ -37,6 +40,11 @@ class TrainConfig(Settings):
     eval_every: PositiveInt = setting(1, "Epochs between held-out scores")
     eval_train_images: NonNegativeInt = setting(1000, "Training samples to score with them")
     stop_if_dead: bool = setting(True, "Stop a run that does not learn", formerly=True)
+
+    @property
+    def warmup(self) -> float:
+        """In epochs."""
+        return self.warmup_share * self.epochs if self.warmup_epochs is None else self.warmup_epochs
 
 
 class CheckpointConfig(Settings):

@@ -25,7 +25,6 @@ class Sampler:
 
     @property
     def steps_per_epoch(self) -> int:
-        """An epoch's last batch takes what is left."""
         return -(-self.images // self.config.batch_size)
 
     @property
@@ -40,10 +39,17 @@ class Sampler:
         return _shuffled(self.images, self.seed, epoch)
 
     def batch(self, step: int) -> np.ndarray:
-        """The step's images on all ranks."""
+        """The step's images on all ranks.
+
+        An epoch's last batch takes what is left. If that is under half a batch, which is too few
+        for leaves, statistics or a full-size step, the last two batches share theirs evenly.
+        """
         epoch, position = divmod(step, self.steps_per_epoch)
-        size = self.config.batch_size
-        return self.epoch(epoch)[position * size : (position + 1) * size]
+        size, order = self.config.batch_size, self.epoch(epoch)
+        last_but_one = self.steps_per_epoch - 2
+        if 0 <= last_but_one <= position and 0 < self.images % size < size / 2:
+            return np.array_split(order[last_but_one * size :], 2)[position - last_but_one]
+        return order[position * size : (position + 1) * size]
 
     def micro_batches(self, indices: np.ndarray) -> list[np.ndarray]:
         """This rank's share, in parts of even size so that batch norm gets no tiny one."""

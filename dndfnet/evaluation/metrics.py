@@ -41,6 +41,13 @@ class Outcomes:
         """Per cent."""
         return 100 * float(self.errors(k).mean())
 
+    def balanced_error(self, k: int, labels: np.ndarray) -> float:
+        """The mean of the classes' own errors, per cent."""
+        sizes = np.bincount(labels)
+        return 100 * float(
+            np.mean(np.bincount(labels, self.errors(k))[sizes > 0] / sizes[sizes > 0])
+        )
+
     def log_loss(self) -> float:
         return float(-np.log(np.maximum(self.probability.astype(np.float64), NEGLIGIBLE)).mean())
 

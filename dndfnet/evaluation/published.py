@@ -39,8 +39,8 @@ TABLE_2 = (
 _CURVES: dict[str, dict[int, float]] = {
     "held_out_top5_error": {50: 63, 100: 43, 200: 19, 300: 13, 400: 12, 500: 10.5, 1000: 7.84},
     "train_top5_error": {200: 19, 300: 11, 400: 5, 500: 2.5, 1000: 0.2},
-    "leaf_entropy": {100: 8.6, 1000: 3.6},
 }
+LEAF_ENTROPY = {100: 8.6, 1000: 3.6}  # in bits
 
 # Only what the sources state. A setting that we had to assume cannot be departed from.
 _BOTH: dict[str, Any] = {
@@ -208,6 +208,7 @@ def departures(config: Config, training_images: int) -> dict[str, dict[str, Any]
     """From the published model with the same head. Any other head is itself a departure."""
     benchmark, count = benchmark_of(config), f"training {config.unit}"
     ours = config.result_settings() | {count: training_images}
+    ours["train.warmup_epochs"] = config.train.warmup
     own = benchmark.settings.get(config.head, {"head": " or ".join(benchmark.settings)})
     stated = benchmark.shared | own | {count: benchmark.training_samples}
     return {

@@ -118,9 +118,18 @@ class Side:
     def log_loss(self) -> float:
         return float(np.mean([result.scores.prediction.log_loss() for result in self.results]))
 
+    def as_one_model(self) -> "Side":
+        """With an ensemble's result in place of its runs'."""
+        return replace(self, results=[self.result])
+
     def errors(self, k: int) -> np.ndarray:
         """Each run's error on each sample: [runs, samples]."""
         return np.stack([result.scores.prediction.errors(k) for result in self.results])
+
+    def balanced_error(self, k: int) -> float:
+        return float(
+            np.mean([r.scores.prediction.balanced_error(k, r.labels) for r in self.results])
+        )
 
     def spread(self, k: int) -> tuple[float, float | None]:
         """The runs' mean error, per cent, and its standard deviation if there are several."""

@@ -17,6 +17,11 @@ def error_interval(errors: np.ndarray, chance: float = _CHANCE) -> tuple[float, 
     return 100 * float(low), 100 * float(high)
 
 
+def margin(samples: int, *errors: float) -> float:
+    """What luck may add to one error, or to the difference of two."""
+    return 1.96 * float(np.sqrt(sum(error * (100 - error) for error in errors) / samples))
+
+
 @dataclass(frozen=True)
 class Paired:
     difference: float  # ours less theirs: negative is better

@@ -24,7 +24,7 @@ from dndfnet.forest.paths import nodes_above
 # What decides between this and the dense kernels. It changes only the speed.
 _SAMPLES_A_FETCH = 32  # fetching a node's weights costs as much as using them on this many samples
 _SLOWER_A_NODE = 3
-_LEAST_DENSE_LOGITS = 1 << 22  # fewer take no longer than finding the support
+_LEAST_DENSE_LOGITS = 1 << 21  # fewer take no longer than finding the support
 
 _LOG_NEGLIGIBLE = math.log(NEGLIGIBLE) - 1
 

@@ -31,13 +31,16 @@ def fit_tree(
     reset: bool,
     cache_bytes: int = ROUTING_CACHE_BYTES,
     scouts: int | None = None,
+    memory: float = 0.0,
 ) -> None:
     """The update multiplies, so a class needs some share of a leaf before it can grow there.
 
     Without `scouts`, the floor gives it that in every leaf. With them, it has only its present
     leaves and the likeliest leaf of that many of its samples, and negligible shares are dropped.
+    With a `memory`, the present leaves count as that many such fits, and the result is the mean.
     """
     classes = len(tree.leaves)
+    before = tree.leaves[shard.classes].clone() if memory else None
     if reset:
         tree.leaves.fill_(1 / classes)
     own, floor = tree.leaves[shard.classes], tree.floor / classes
@@ -51,10 +54,17 @@ def fit_tree(
             else:
                 update = _Dense(tree, shard, (own - floor).clamp_min_(0), cache_bytes)
         counts, mass = _iterate(update, shard, iterations)
+    reached = mass
     if scouts is not None:
         torch.threshold_(divide_by_mass(counts, update.of_entries(mass)), LEAST_SHARE, 0.0)
         mass = shard.sum_over_ranks(update.mass(counts))
     store(own, update.table(counts), mass, tree.floor, classes)
+    if before is not None:
+        # A leaf that these samples hardly reach has little to learn from them.
+        earlier = memory * reached.clamp_min(reached.mean().clamp_min(NEGLIGIBLE))
+        own.lerp_(before, earlier / (earlier + reached))
+        if scouts is not None:
+            own.masked_fill_(own < floor + LEAST_SHARE, floor)
     shard.share(tree.leaves)
 
 

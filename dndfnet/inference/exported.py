@@ -57,7 +57,7 @@ def export(
         **({"paths": paths} if paths else {}),
         **({"temperature": temperature} if temperature != 1 else {}),  # already in the weights
     }
-    if ":" in (name := saved.config.backbone.name):
+    if ":" in (name := saved.config.backbone.source):
         from dndfnet.models.timm_backbone import definition_of  # timm is slow to import
 
         header["backbone"] = definition_of(name)

@@ -161,5 +161,5 @@ class _Store:
     def _key(self) -> str:
         # Where the weights came from, and how they are run, makes no difference.
         idle = {"pretrained", "init_from", "compile", "lr_multiplier", "frozen_statistics"}
-        settings = self.config.backbone.model_dump(exclude=idle)
+        settings = self.config.backbone.model_dump(exclude={*idle, "relative_to"})
         return source_of(self.images, self.config, weights_digest(self.network.backbone), settings)

@@ -64,6 +64,8 @@ def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
     head_settings(str(values["head"]))
     if isinstance(file := values["data"]["classes"], str):
         values["data"]["classes"] = _classes_in(Path(file).expanduser())
+    if str(values["backbone"]["name"]).startswith("local-dir:"):
+        values["backbone"]["relative_to"] = str(Path.cwd())
     given = {override.key_or_group for override in overrides}
     if "train.optimizer" in given and "train.lr" not in given:
         preset = composed(Config, [o for o in overrides if o.key_or_group in _OF_THE_PRESET])

@@ -267,7 +267,8 @@ def build_head(config: Config, width: int, classes: int) -> Head:
         raise UserError(f"The head {config.head} must be a dndfnet.Head, with weights to train.")
     head.lr_multiplier, head.description = settings.lr_multiplier, head.description or config.head
     if not head.trees:
-        shape = list(output_of(head, torch.zeros(2, width), f"The head {config.head}").shape)
+        given = output_of(head, torch.zeros(2, width), f"The head {config.head}")
+        shape = list(given.shape) if isinstance(given, Tensor) else f"a {type(given).__name__}"
         if shape != [2, classes]:
             raise UserError(f"The head {config.head} must give [2, {classes}] here, not {shape}.")
     return head

@@ -44,7 +44,8 @@ class Network(Classifier):
         self.votes = [1 / taps] * taps if settings.predict == "mean" else [0.0] * (taps - 1) + [1.0]
 
         # Built before the heads, so that a forest and its control start from the same backbone.
-        self.backbone = _backbone(config, pretrained, definition).requires_grad_(not self.frozen)
+        self.backbone = build_backbone(config, pretrained, definition)
+        self.backbone.requires_grad_(not self.frozen)
         necks = [
             Neck(
                 sum(self.backbone.channels[self._taps_of(head)]),
@@ -148,7 +149,9 @@ def _switched_off(flag: str, norms: list[_BatchNorm]) -> Iterator[None]:
             setattr(norm, flag, True)
 
 
-def _backbone(config: Config, pretrained: bool, definition: Definition | None) -> Backbone:
+def build_backbone(
+    config: Config, pretrained: bool = False, definition: Definition | None = None
+) -> Backbone:
     settings = config.backbone
     if settings.inputs:
         return NoBackbone(settings.inputs)
@@ -166,4 +169,4 @@ def _backbone(config: Config, pretrained: bool, definition: Definition | None) -
     from dndfnet.models.timm_backbone import TimmBackbone, TimmMaps  # timm is slow to import
 
     of_timm = TimmBackbone if settings.embedding else TimmMaps
-    return of_timm(name, pretrained, taps, size, definition)
+    return of_timm(settings.source, pretrained, taps, size, definition)

@@ -9,6 +9,8 @@ from scipy.stats import entropy
 from dndfnet.config.model import ForestConfig
 from dndfnet.config.run import as_typed
 from dndfnet.evaluation.runs import Side
+from dndfnet.evaluation.statistics import margin
+from dndfnet.reports.curves import Curve, history
 
 _MOST_NAMED = 4
 
@@ -74,7 +76,36 @@ def unequal_tuning(trials: Sequence[int]) -> Iterator[str]:
         yield "The heads were not tuned equally; the sweep's command, run again, evens them out."
 
 
-def unfinished(*sides: Side) -> Iterator[str]:
+def about_training(*sides: Side) -> Iterator[str]:
+    yield from _unfinished(sides)
+    for side in sides:
+        yield from _past_its_best(side)
+
+
+def _past_its_best(side: Side) -> Iterator[str]:
+    """By the mean of its runs' logs."""
+    logs = [*map(history, side.runs)]
+    samples = max(logs[0].get("held_out_samples", {}).values(), default=len(side.result.labels))
+    for k in dict.fromkeys((side.k, 1)):
+        if (curve := Curve.of(logs, f"held_out_top{k}_error")).epochs:
+            errors = curve.values.mean(0)
+            best, last = errors.min(), errors[-1]
+            if last - best > margin(samples, last):
+                yield sentence(
+                    f"{side.subject} got worse as it trained: its held-out top-{k} error was "
+                    f"{best:.2f}% at epoch {curve.epochs[errors.argmin()]:g}, and {last:.2f}% at "
+                    f"epoch {curve.epochs[-1]:g}. Try {_against_overfitting(side)}"
+                )
+                return
+
+
+def _against_overfitting(side: Side) -> str:
+    if not side.has_trees:
+        return "a higher train.weight_decay"
+    return "a lower forest.max_norm" if side.first.config.forest.max_norm else "forest.max_norm=2"
+
+
+def _unfinished(sides: Sequence[Side]) -> Iterator[str]:
     early = [
         f"{run.name} is only at step {run.step:,} of {run.total_steps:,}"
         for side in sides

@@ -58,7 +58,7 @@ def compare(
     if tuned:
         notes += (note for each in tuned.values() for note in each.cautions)
         notes += cautions.unequal_tuning([each.trials for each in tuned.values()])
-    notes += cautions.unfinished(ours, theirs)
+    notes += cautions.about_training(ours, theirs)
     notes += () if tuned else cautions.unmatched(ours, theirs, settings)
     notes += cautions.about_the_method(ours, theirs)
     return comparison | {"settings": settings, "undertrained": is_unsettled, "cautions": notes}

@@ -58,14 +58,19 @@ def logged(folder: Path, steps_per_epoch: int, last: int | None = None) -> Histo
 
 
 def draw_waypoints(axes: Axes, runs: Sequence[tuple[Config, int]], key: str) -> None:
-    """The paper's points as far as the curves go, and one more. `runs` have their epochs' steps."""
+    """Beside any of these runs that has the paper's schedule. They have their epochs' steps."""
     if curve := next(filter(None, (waypoints(*run, key) for run in runs)), None):
-        ours = (line for line in axes.lines if not str(line.get_gid()).startswith(_PAPER))
-        reached = max((np.max(line.get_xdata()) for line in ours), default=0)
-        shown = [*curve][: 1 + sum(epoch < reached for epoch in curve)]
-        label, marker = (f"{_PAPER}, training", "+") if "train" in key else (_PAPER, "x")
-        values = [curve[epoch] for epoch in shown]
-        axes.plot(shown, values, marker, color="black", markersize=6, gid=label, zorder=4)
+        draw_published(axes, curve, on_training="train" in key)
+
+
+def draw_published(axes: Axes, curve: dict[int, float], on_training: bool = False) -> None:
+    """The paper's points as far as our curves go, and one more."""
+    ours = (line for line in axes.lines if not str(line.get_gid()).startswith(_PAPER))
+    reached = max((np.max(line.get_xdata()) for line in ours), default=0)
+    shown = [*curve][: 1 + sum(epoch < reached for epoch in curve)]
+    label, marker = (f"{_PAPER}, training", "+") if on_training else (_PAPER, "x")
+    values = [curve[epoch] for epoch in shown]
+    axes.plot(shown, values, marker, color="black", markersize=6, gid=label, zorder=4)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from dndfnet.data.finding.class_names import class_names
+from dndfnet.evaluation import published
 from dndfnet.evaluation.runs import Side
-from dndfnet.reports.curves import TRAINING_LOSS, Curve, History, draw_waypoints, history
+from dndfnet.reports.curves import (
+    TRAINING_LOSS,
+    Curve,
+    History,
+    draw_published,
+    draw_waypoints,
+    history,
+)
 from dndfnet.reports.style import COLOURS, Picture, add_legend, picture, styled
 from dndfnet.reports.tree_figure import tree_figure
 
@@ -138,7 +146,11 @@ def _leaf_entropy(axes: Axes, side: Side, log: list[History], colour: str) -> No
     colours = COLOURS[2:] if len(heads) > 1 else [colour]
     for (name, label), colour in zip(heads.items(), colours, strict=False):
         Curve.of(log, f"leaf_entropy/{name}").draw(axes, label, color=colour)
-    draw_waypoints(axes, [(side.first.config, side.first.steps_per_epoch)], "leaf_entropy")
+    classes = side.first.classes
+    if len(classes) == published.CLASSES and published.is_of_imagenet(
+        classes, side.first.config.unit
+    ):
+        draw_published(axes, published.LEAF_ENTROPY)
     axes.set(xlabel="Epoch", ylabel="Leaf entropy (bits)", xlim=(0, None), ylim=(0, None))
 
 

@@ -97,6 +97,7 @@ def _as_a_model(side: Side) -> dict[str, Any]:
         "head": side.head,
         "predicts_with": scores.predicts_with,
         **predictors[scores.predicts_with],
+        **{f"balanced_top{k}_error": side.as_one_model().balanced_error(k) for k in (1, 5)},
         "heads": {name: _errors(outcomes) for name, outcomes in scores.heads.items()},
         "predictors": predictors,
         "by_trees": [
@@ -115,6 +116,7 @@ def over_seeds(side: Side) -> dict[str, Any]:
     for k in (1, 5):
         found[f"top{k}_error"], found[f"top{k}_deviation"] = side.spread(k)
         found[f"top{k}_interval"] = error_interval(side.errors(k).mean(0))
+        found[f"balanced_top{k}_error"] = side.balanced_error(k)
     steps = [run.config.forest.steps_a_tree(run.step) for run in side.runs if run.config.has_trees]
     return found | {
         "log_loss": side.log_loss,

@@ -26,7 +26,14 @@ from dndfnet.reports.summary import (
 from dndfnet.reports.sweep_figures import sweep_figures
 from dndfnet.reports.table import Cell, Estimate, Table, time_unit
 from dndfnet.reports.tables import costs_table, error_columns, errors
-from dndfnet.reports.verdict import Verdict, against_paper, gap_of_means, mean_error, verdict
+from dndfnet.reports.verdict import (
+    Verdict,
+    against_paper,
+    gap_of_means,
+    mean_error,
+    on_unequal_classes,
+    verdict,
+)
 from dndfnet.reports.writing import write_outputs
 
 _SHAPE = {"depth": DEPTH, "trees": TREES}  # None for a head without trees
@@ -179,14 +186,15 @@ def _opening(
     forests = [side.first for side in sides if side.has_trees]
     notes += cautions.trees_take_turns((run.config.forest, run.step) for run in forests)
     if not (control and comparison):
-        finding = Verdict(f"{words}.")
+        finding = Verdict(f"{words}{on_unequal_classes(best)}.")
     elif len(sides) == 1:
         finding = verdict(best, [(control, comparison)])
     else:
         gap = gap_of_means(best, control, comparison)
-        words += f", against {mean_error(control)} for {control.subject} ({gap})."
+        words += f", against {mean_error(control)} for {control.subject} ({gap})"
+        words += f"{on_unequal_classes(best, control)}."
         finding = Verdict(words, comparison["cautions"], [gap])
-    notes += cautions.unfinished(*(side for side in sides if side is not best or not comparison))
+    notes += cautions.about_training(*(s for s in sides if s is not best or not comparison))
     paper = against_paper(what_was_scored(best, *sides, control), each_run(best))
     return finding.opening(*notes, *more, *paper)
 

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dndfnet.evaluation.published import BENCHMARKS
 from dndfnet.evaluation.runs import Side
-from dndfnet.evaluation.statistics import error_interval
-from dndfnet.reports.cautions import at_chance, listing, sentence, unfinished
+from dndfnet.evaluation.statistics import error_interval, over_seeds
+from dndfnet.reports.cautions import about_training, at_chance, listing, sentence
 from dndfnet.reports.comparison import Comparison, direction, direction_across
+
+_EQUAL_ENOUGH = 2  # the largest class over the smallest
 
 
 class Gap(NamedTuple):
@@ -60,7 +64,11 @@ def verdict(ours: Side, rivals: Sequence[tuple[Side, Comparison]], lead: str = "
             own.append(f"{theirs.subject} ({mean_error(theirs)})")
         clauses = (f"{relation} {listing(own)}" for relation, own in by_relation.items())
         words = f"{ours.subject}, at {error} on {_samples(ours)}, {', and '.join(clauses)}"
-    return Verdict(sentence(lead + words), cautions, gaps)
+    return Verdict(
+        sentence(lead + words + on_unequal_classes(ours, *(theirs for theirs, _ in rivals))),
+        cautions,
+        gaps,
+    )
 
 
 def on_models(ours: Side, theirs: Side, comparison: Comparison) -> Verdict:
@@ -83,7 +91,8 @@ def on_models(ours: Side, theirs: Side, comparison: Comparison) -> Verdict:
         singly = verdict(ours, [(theirs, comparison)], "Taken one run at a time, ")
         cautions.append(singly.sentence)
         gaps.append(singly.gaps[0]._replace(label="One run at a time"))
-    return Verdict(f"{words} ({gaps[0]}).", cautions + comparison["cautions"], gaps)
+    words += f" ({gaps[0]}){on_unequal_classes(ours.as_one_model(), theirs.as_one_model())}"
+    return Verdict(f"{words}.", cautions + comparison["cautions"], gaps)
 
 
 def alone(side: Side) -> Verdict:
@@ -95,7 +104,27 @@ def alone(side: Side) -> Verdict:
     )
     if side.ensemble:
         words += f", and its runs alone have {mean_error(side)}"
-    return Verdict(f"{words}.", [*unfinished(side), *at_chance(side)])
+    words += on_unequal_classes(side.as_one_model())
+    return Verdict(f"{words}.", [*about_training(side), *at_chance(side)])
+
+
+def on_unequal_classes(*sides: Side) -> str:
+    """The end of a verdict, where a low error may come from the classes' sizes alone."""
+    labels, k = sides[0].result.labels, sides[0].k
+    sizes = np.bincount(labels)
+    if sizes.max() <= _EQUAL_ENOUGH * sizes[sizes > 0].min():
+        return ""
+    balanced = " against ".join(f"{side.balanced_error(k):.2f}%" for side in sides)
+    words = f"; the classes are unequal, and the balanced top-{k} error is {balanced}"
+    trivial = np.isin(labels, np.argsort(-sizes)[:k], invert=True).astype(float)
+    tests = [over_seeds(side.errors(k), trivial[None]) for side in sides]
+    if weak := [s.subject for s, test in zip(sides, tests, strict=True) if test.interval[1] >= 0]:
+        answer = "the commonest class" if k == 1 else f"the {k} commonest classes"
+        words += (
+            f"; {listing(weak)} {'are' if weak[1:] else 'is'} no better, beyond luck, than always "
+            f"naming {answer}, which has {100 * trivial.mean():.2f}% error"
+        )
+    return words
 
 
 def mean_error(side: Side) -> str:

@@ -21,14 +21,20 @@ from dndfnet.training.first_pass import FirstPass, first_pass
 
 Pass = AbstractContextManager[Iterable[Batch]]
 
+# Leaves rest on at least this many samples of each class. A published batch has 57 of the rarest.
+SAMPLES_A_CLASS = 50
+
 
 class LeafSchedule:
     """The moments at which a schedule may act. Without leaves to fit there is nothing to do."""
 
-    fits_to_batch = False  # whether each step calls `fit_to_batch`
+    fits_to_batch = False  # whether each step calls `before_gradient`
 
     def __init__(self, network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> None:
         self.network, self.config, self.ranks, self.clock = network, config, ranks, clock
+
+    def suit_to(self, labels: np.ndarray) -> None:
+        """Those of the whole training set."""
 
     def before_epoch(self, training_set: Callable[[], Pass]) -> None:
         pass
@@ -36,7 +42,7 @@ class LeafSchedule:
     def before_step(self, labels: np.ndarray) -> None:
         """`labels` are those of all ranks."""
 
-    def fit_to_batch(self, first: FirstPass) -> None:
+    def before_gradient(self, first: FirstPass, step: int) -> None:
         pass
 
     def after_step(self, labels: np.ndarray) -> None:
@@ -47,7 +53,9 @@ class LeafSchedule:
         return {}
 
     @torch.no_grad()
-    def fit(self, first: FirstPass, trees_of_each_head: list[list[Tree]]) -> None:
+    def fit(
+        self, first: FirstPass, trees_of_each_head: list[list[Tree]], memory: float = 0.0
+    ) -> None:
         """Eq. 12, on the features of all ranks, without dropout."""
         settings, group = self.config.forest, self.ranks.group
         iterations, reset = settings.leaf_iterations, settings.fit_from == "uniform"
@@ -59,7 +67,7 @@ class LeafSchedule:
             del features  # the shard is a copy
             for tree in trees:
                 with self.clock("heads"), autocast(self.ranks.device, self.config.precision):
-                    fit_tree(tree, shard, iterations, reset, cache_bytes, settings.scouts)
+                    fit_tree(tree, shard, iterations, reset, cache_bytes, settings.scouts, memory)
 
 
 class EveryEpoch(LeafSchedule):
@@ -72,15 +80,31 @@ class EveryEpoch(LeafSchedule):
 
 
 class EveryBatch(LeafSchedule):
-    """The paper's ImageNet run: before each step, fit the active trees to that step's batch."""
+    """The paper's ImageNet run: in each step, fit the active trees to that step's batch.
+
+    A batch has only a few samples a leaf. Leaves that were just fitted to it reward any routing
+    that tells those samples apart, whatever their classes, so `paper` fits them after the update.
+
+    A fit also forgets the classes that its batch lacks. So where a batch is small, the leaves are
+    a running mean of the fits to several.
+    """
 
     fits_to_batch = True
+    _batches_in_the_mean = 1.0
+    _owed: tuple[FirstPass, int] | None = None  # a fit that waits for the update
 
-    def fit_to_batch(self, first: FirstPass) -> None:
-        """The rest of the step goes by class, in each forest whose new leaves make that pay."""
-        active = [head.active_trees for head in self.network.heads]
-        self.fit(first, active)
-        for trees in active:
+    def suit_to(self, labels: np.ndarray) -> None:
+        rarest = np.unique(labels, return_counts=True)[1].min()
+        an_epoch = len(labels) / self.config.train.batch_size
+        self._batches_in_the_mean = max(1.0, an_epoch * min(1.0, SAMPLES_A_CLASS / rarest))
+
+    def before_gradient(self, first: FirstPass, step: int) -> None:
+        """The gradient goes by class, in each forest whose leaves make that pay."""
+        if self.config.forest.fit_when == "before":
+            self._fit_active_trees(first, step)
+        else:
+            self._owed = first, step
+        for trees in (head.active_trees for head in self.network.heads):
             with self.clock("heads"):
                 supports = [Support.of(tree.leaves, first.labels) for tree in trees]
             for tree, support in zip(trees, supports, strict=True):
@@ -89,6 +113,14 @@ class EveryBatch(LeafSchedule):
     def after_step(self, labels: np.ndarray) -> None:
         for tree in self.network.trees:
             tree.support = None
+        if self._owed:
+            self._fit_active_trees(*self._owed)
+            self._owed = None
+
+    def _fit_active_trees(self, first: FirstPass, step: int) -> None:
+        so_far = self.config.forest.steps_a_tree(step) + 1  # the initial leaves count as one
+        active = [head.active_trees for head in self.network.heads]
+        self.fit(first, active, memory=min(so_far, self._batches_in_the_mean - 1))
 
 
 class Online(LeafSchedule):

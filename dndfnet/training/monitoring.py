@@ -51,6 +51,7 @@ def held_out_scores(
 ) -> dict[str, Any]:
     result, use = score(network, config, held_out, ranks)
     scores: dict[str, Any] = {"held_out_loss": result.prediction.log_loss()}
+    scores["held_out_samples"] = len(held_out)
     for name, outcomes in result.heads.items():
         scores[f"held_out_loss/{name}"] = outcomes.log_loss()
     for k in (1, 5):
@@ -89,7 +90,7 @@ def summary(row: dict[str, Any]) -> str:
     def errors(k: int) -> str:
         key = f"held_out_top{k}_error"
         of_heads = " ".join(f"{error:4.1f}" for error in values(key))
-        return f"top-{k} error {row[f'{key}/mean']:5.2f}% [{of_heads}]"
+        return f"top-{k} error {row[key]:5.2f}% [{of_heads}]"
 
     line = f"epoch {row['epoch']:<4.4g} loss {row.get('loss', np.nan):.3f}"
     line += f"  held-out {errors(1)}  {errors(5)}"

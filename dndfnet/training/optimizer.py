@@ -14,7 +14,7 @@ _MOST_DECAY = 10  # times train.weight_decay, so that a step on a tiny set canno
 
 
 def learning_rate(config: TrainConfig, step: int, steps_per_epoch: int) -> float:
-    warmup = config.warmup_epochs * steps_per_epoch
+    warmup = config.warmup * steps_per_epoch
     if step + 1 < warmup:
         return config.lr * (step + 1) / warmup
     if config.schedule == "step":

@@ -64,7 +64,7 @@ class Saver:
         saved = list_checkpoints(self.folder)
         return (
             (f"The last good checkpoint is {saved[-1]}." if saved else "Nothing sound was saved.")
-            + "\nIn a new run_dir, try a lower train.lr, more train.warmup_epochs, "
+            + "\nIn a new run_dir, try a lower train.lr, a longer warm-up, "
             "or train.clip_norm."
             + (" init_from=CHECKPOINT starts it from those weights." if saved else "")
         )

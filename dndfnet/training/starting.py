@@ -53,10 +53,8 @@ def origin_and_unseen(
 
     origin, seen = ranks.on_first(find)
     if last and seen.all():  # which must not cost the run its work; it cannot be reported on them
-        log.warning(
-            f"The model has trained on all the held-out {config.unit}. Ignore their scores."
-        )
-        return origin, held_out
+        log.warning(f"The model has trained on all the held-out {config.unit}, so none is scored.")
+        return origin, held_out.select(~seen)
     unseen = without_seen(held_out, seen, config, held_out_split(config.data))
     if seen.any():
         log.warning(unseen.assumptions[-1])

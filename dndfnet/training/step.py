@@ -142,7 +142,7 @@ class TrainingStep:
         once = by_batch and len(labels) <= self.ranks.size * config.train.micro_batch_size
         first = first_pass(network, batches, config.precision, self.ranks, self.clock, once)
         if self.leaves.fits_to_batch:
-            self.leaves.fit_to_batch(first)
+            self.leaves.before_gradient(first, work.step)
             self._catch_up(work, first)
         work.heads_first(batches, first)
 

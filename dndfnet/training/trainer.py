@@ -19,11 +19,12 @@ from dndfnet.data.loading import Batch, Request, load
 from dndfnet.data.randomness import training_sample
 from dndfnet.data.sampler import Sampler
 from dndfnet.data.splits import Dataset
-from dndfnet.errors import FailedToLearn, LoadingFailed
+from dndfnet.errors import FailedToLearn, LoadingFailed, UserError
 from dndfnet.evaluation.tally import head_names
 from dndfnet.inference.feature_store import can_store, with_stored_features
 from dndfnet.inference.origin import Origin
 from dndfnet.models.network import Network
+from dndfnet.models.plugin_checks import check_plugins
 from dndfnet.planning.preflight import fit_to_ranks, open_run
 from dndfnet.planning.sizing import sized_settings
 from dndfnet.runtime.checkpoints import Checkpoint
@@ -48,6 +49,7 @@ from dndfnet.training.watchdog import Symptoms, Watchdog
 log = logging.getLogger(__name__)
 
 _SAMPLES_FOR_STATISTICS = 2000
+_FEWEST_TO_STANDARDIZE = 3  # with fewer, a step could have one sample, whose features would be zero
 
 
 def train(config: Config, ranks: Ranks, stop: Event) -> bool:
@@ -85,6 +87,7 @@ def set_up(
     """All of a start that writes nothing, which `--check` goes through too."""
     origin, held_out = origin_and_unseen(config, images, held_out, last, ranks)
     trainer = Trainer(fit_to_ranks(config, images, ranks), ranks, images, held_out, last, config)
+    ranks.on_first(lambda: check_plugins(config, trainer.network, len(images.classes)))
     announce(trainer.config, trainer.network, ranks, images, held_out)
     if last:
         log.info(f"Continuing from step {last.step}.")
@@ -135,8 +138,15 @@ class Trainer:
         else:
             self.network = first_network(config, images.classes, ranks)
         self.network.lay_out(layout_for(ranks.device, config))
+        if self.network.standardizes_by_batch and config.train.batch_size < _FEWEST_TO_STANDARDIZE:
+            raise UserError(
+                f"A batch of {config.train.batch_size} is too small to standardize features by. "
+                f"Give at least train.batch_size={_FEWEST_TO_STANDARDIZE}, or "
+                "network.standardize_features=false."
+            )
         self.training_step = TrainingStep(self.network, config, ranks)
         self.training_step.optimizer.suit_decay_to(len(images))
+        self.training_step.leaves.suit_to(images.labels)
         self.state = State()
         if checkpoint:
             checkpoint.load_into(self.training_step.tensors())
@@ -166,6 +176,8 @@ class Trainer:
         if can_store(self.config, self.network):
             images, held_out = (
                 with_stored_features(each, self.network, self.config, self.ranks, stop)
+                if len(each)
+                else each
                 for each in (self.images, self.held_out)
             )
             if images is None or held_out is None:
@@ -346,7 +358,8 @@ class Trainer:
     def _log(self, is_last: bool) -> dict[str, Any]:
         """Write the last step's row, with held-out scores if they are due."""
         config, state, row = self.config, self.state, dict(self.state.unlogged or {})
-        if is_last or state.step % (config.train.eval_every * self.sampler.steps_per_epoch) == 0:
+        period = config.train.eval_every * self.sampler.steps_per_epoch
+        if len(self.held_out) and (is_last or state.step % period == 0):
             self._update_statistics()
             row |= held_out_scores(self.network, config, self.images, self.held_out, self.ranks)
             log.info(summary(row))

@@ -44,12 +44,12 @@ class Watchdog:
     ) -> None:
         self.config, self.symptoms = config, symptoms
         # What a model scores that ignores its input and knows the training set's class shares.
-        shares = np.bincount(training_labels, minlength=held_out_labels.max() + 1)
+        shares = np.bincount(training_labels, minlength=held_out_labels.max(initial=0) + 1)
         surprise = -np.log(np.maximum(shares / len(training_labels), NEGLIGIBLE))
         self._training_chance = surprise[training_labels].mean()
-        self._held_out_chance = surprise[held_out_labels].mean()
+        self._held_out_chance = surprise[held_out_labels].sum() / max(len(held_out_labels), 1)
         self._held_out_labels = held_out_labels
-        self._warm_up = config.train.warmup_epochs * steps_per_epoch
+        self._warm_up = config.train.warmup * steps_per_epoch
         self._most_at_chance = max(CHANCE_STEPS, CHANCE_EPOCHS * steps_per_epoch)
         weights = config.network.loss_weights[-config.backbone.taps :]
         names = head_names(len(weights))

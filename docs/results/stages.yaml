@@ -290,9 +290,55 @@ stages:
       - &softmax head=softmax softmax.lr_multiplier=10
       - &classes_25 data.first_classes=25 train.batch_size=2500
     trials: &decays
-      - data.train_per_class=200 train.epochs=400 train.eval_every=400 train.warmup_epochs=8 train.weight_decay=0.03,0.1,0.3,1
+      - data.train_per_class=100 train.epochs=300 train.eval_every=300 train.weight_decay=0.03,0.1,0.3
       - data.train_per_class=500 train.epochs=100 train.eval_every=100 train.warmup_epochs=2 train.weight_decay=0.01,0.03,0.1,0.3
 
   softmax_100:
     shared: [*stored, *softmax, &classes_100 data.first_classes=100 train.batch_size=10000]
     trials: *decays
+
+  tree_25: # 1,300 steps, as have all the trees below
+    shared:
+      - *stored
+      - &tree forest.trees=1 forest.max_norm=2 forest.fit_when=after
+      - *classes_25
+      - forest.depth=10
+    trials: &turns
+      - data.train_per_class=100 train.epochs=1300 train.eval_every=26 temperature=1,0.7,1.5
+      - data.train_per_class=500 train.epochs=325 train.eval_every=7 temperature=1,0.7,1.5
+
+  tree_100:
+    shared: [*stored, *tree, *classes_100, forest.depth=12]
+    trials: *turns
+
+  unbounded_25:
+    shared: [*stored, *tree, *classes_25, forest.depth=10 forest.max_norm=null]
+    trials:
+      - data.train_per_class=100 train.epochs=1300 train.eval_every=26
+
+  ten_trees_25:
+    shared: [*stored, *classes_25, data.train_per_class=100]
+    trials:
+      - head=softmax softmax.lr_multiplier=10 train.weight_decay=0.3 train.epochs=1300 train.eval_every=1300
+      - forest.depth=10 forest.max_norm=2 forest.fit_when=after train.epochs=13000 train.eval_every=1000
+    seeds: 3
+
+  forty:
+    shared:
+      - >-
+        experiment=paper data.image_size=32 data.holdout_per_class=50 data.workers=0
+        data.classes=$forty forest.depth=9 train.batch_size=1000 train.micro_batch_size=1000
+        train.epochs=16 train.eval_every=4 train.eval_train_images=0 train.warmup_epochs=2
+        train.decay_biases=true
+    trials:
+      - forest.max_norm=2 forest.fit_when=after
+
+  full_size_tree:
+    shared:
+      - *stored
+      - *tree
+      - >-
+        data.root=THOUSAND data.holdout_per_class=10 forest.depth=15 forest.routing_cache_gib=6
+        train.micro_batch_size=2000 train.epochs=1300 train.eval_every=26
+    trials:
+      - ""

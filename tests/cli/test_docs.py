@@ -66,7 +66,8 @@ def test_source_files_exist(page):
 def test_the_page_of_settings_is_what_the_code_declares():
     assert settings_page.PAGE.read_text() == settings_page.text(), "run `make settings`"
     listed = set(re.findall(r"^\| `([\w.]+)`", settings_page.text(), re.MULTILINE))
-    assert listed >= flatten(run_config([]).model_dump()).keys() - {"data.fill", "backbone.inputs"}
+    untyped = {"data.fill", "backbone.inputs", "backbone.relative_to"}
+    assert listed >= flatten(run_config([]).model_dump()).keys() - untyped
 
 
 def test_the_page_of_python_names_has_all_the_public_ones():

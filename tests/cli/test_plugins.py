@@ -156,3 +156,128 @@ def test_an_edited_recipe_does_not_pass_for_the_run_that_exists(recipe):
     assert "keeps" not in succeed(*command)
     recipe.write_text(RECIPE + "train: {lr: 0.5}")
     assert "keeps its own train.lr=0.05" in succeed(*command)
+
+
+class Linear(dndfnet.Head):
+    def __init__(self, width, classes):
+        super().__init__()
+        self.linear = torch.nn.Linear(width, classes)
+        torch.nn.init.zeros_(self.linear.weight)
+        self.set_up(width, classes)
+
+    def set_up(self, width, classes): ...
+
+    def forward(self, features):
+        return self.linear(features)
+
+
+class Mixing(Linear):
+    def set_up(self, width, _):
+        self.mixing = torch.randn(width, width)
+
+    def forward(self, features):
+        return self.linear(features @ self.mixing)
+
+
+class Buffered(Mixing):
+    def set_up(self, width, _):
+        self.register_buffer("mixing", torch.randn(width, width) / 4)
+
+
+class Unstored(Mixing):
+    def set_up(self, width, _):
+        self.register_buffer("mixing", torch.randn(width, width), persistent=False)
+
+
+class InAList(Linear):
+    def set_up(self, width, _):
+        self.layers = [torch.nn.Linear(width, width)]
+
+    def forward(self, features):
+        return self.linear(self.layers[0](features))
+
+
+class Centring(Linear):
+    def set_up(self, width, _):
+        self.centre = torch.zeros(width)
+
+    def forward(self, features):
+        if self.training:
+            self.centre = self.centre.lerp(features.detach().mean(0), 0.1)
+        return self.linear(features - self.centre)
+
+
+class Softmax(Linear):
+    def forward(self, features):
+        return self.linear(features).softmax(1)
+
+
+class Sigmoid(Linear):
+    def forward(self, features):
+        return self.linear(features).sigmoid()
+
+
+class Unreduced(Linear):
+    def loss(self, features, labels):
+        return torch.nn.functional.cross_entropy(self(features), labels, reduction="none")
+
+
+class Wrapping(Linear):
+    schedule = "fitted"
+
+    def set_up(self, width, classes):
+        self.linear = dndfnet.Forest(width, classes, 2, 3, leaf_schedule=self.schedule)
+
+
+class WrappingTrainedLeaves(Wrapping):
+    schedule = "gradient"
+
+
+def training_of(head):
+    dndfnet.register_head("own")(head)
+    np.savez("v.npz", **vector_arrays())
+    return "experiment=probe", "data.root=v.npz", "head=own", "train.epochs=2", "run_dir=run"
+
+
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [
+        (Mixing, "state_dict lacks mixing."),
+        (Unstored, "state_dict lacks mixing."),
+        (InAList, "state_dict lacks layers."),
+        (Centring, "state_dict lacks centre."),
+        (Softmax, "gives probabilities"),
+        (Sigmoid, "gives probabilities"),
+        (Unreduced, "must be one number"),
+        (Wrapping, "holds a dndfnet.Forest as linear"),
+    ],
+)
+def test_a_head_that_would_give_a_wrong_number_is_refused_before_it_trains(head, message):
+    assert message in refusal("train", *training_of(head))
+    assert not os.path.lexists("run/config.yaml")
+
+
+@pytest.mark.parametrize("head", [Buffered, WrappingTrainedLeaves])
+def test_a_head_that_is_stored_whole_scores_as_it_did_in_training(head):
+    found = dndfnet.evaluate(dndfnet.train(*training_of(head)))
+    assert found["log_loss"] == pytest.approx(metrics("run")[-1]["held_out_loss"])
+
+
+def test_a_backbone_that_is_not_stored_whole_is_refused(small):
+    @dndfnet.register_backbone("shuffling")
+    class Shuffling(torch.nn.Conv2d):
+        def __init__(self):
+            super().__init__(3, 16, 3)
+            self.order = np.random.default_rng().permutation(16)
+
+        def forward(self, images):
+            return super().forward(images)[:, self.order]
+
+    said = refusal("train", *small, "backbone.name=shuffling", "backbone.taps=1")
+    assert "The backbone shuffling gives other outputs" in said and "lacks order." in said
+
+
+def test_pythons_none_in_a_recipe_is_null(recipe):
+    recipe.write_text(RECIPE + "data: {cache_dir: None}\ntrain: {clip_norm: None}")
+    config = run_config([f"config_dir={recipe.parents[1]}", "experiment=my_recipe"])
+    assert config.data.cache_dir is config.train.clip_norm is None

@@ -107,3 +107,11 @@ def test_images_are_seen_by_their_contents_and_not_by_a_shared_name(monkeypatch,
         assert "trained on all" in refusal("train", *settings, *child)
     (root / "train/0/2.bmp").replace(root / "val/0/2.bmp")
     assert dndfnet.evaluate(run)["images"] == 7
+
+
+def test_a_run_goes_on_without_scores_once_its_validation_rows_are_all_training_rows():
+    run = dndfnet.train(*PROBE, "train.max_steps=1", "run_dir=run")
+    write_leaking(120)
+    assert "so none is scored" in succeed("train", *PROBE, "run_dir=run")
+    assert len(metrics(run)) > 1 and not any("held_out_loss" in row for row in metrics(run)[1:])
+    assert "trained on all" in refusal("eval", f"run={run}")

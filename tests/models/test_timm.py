@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import timm
@@ -78,3 +79,16 @@ def test_an_export_needs_nothing_but_itself(name, embedding, tmp_path):
     torch.testing.assert_close(dndfnet.load(tmp_path / "m.safetensors")(pixels), expected)
     with pytest.raises(UserError, match="Put its folder back"):
         dndfnet.load(run)
+
+
+def test_a_run_with_a_relative_local_dir_opens_and_goes_on_from_elsewhere(
+    small, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    backbone = saved(timm.create_model("test_resnet"), Path("model"), "test_resnet")
+    own = backbone, "backbone.pretrained=true", "data.workers=0", "train.max_steps=1"
+    run, images = dndfnet.train(*small, *own, "run_dir=run"), torch.rand(2, 3, 32, 32)
+    expected = dndfnet.load(run)(images)
+    monkeypatch.chdir(run)
+    assert torch.equal(dndfnet.load(run)(images), expected)
+    assert "Continuing from step 1" in succeed("train", f"run_dir={run}", "train.max_steps=2")

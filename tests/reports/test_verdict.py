@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from sklearn.metrics import balanced_accuracy_score
 
 import dndfnet
 from dndfnet.config.evaluation import EvalConfig
@@ -25,6 +27,7 @@ from tests.helpers import (
     cautions,
     drawn_figures,
     refusal,
+    succeed,
     vector_arrays,
     write_class_folders,
     write_vectors,
@@ -193,3 +196,45 @@ def test_a_model_at_chance_is_called_so_without_a_rival(train):
     untrained = train("head=softmax", "softmax.lr_multiplier=1e-9")
     assert "hardly better than chance" in cautions(dndfnet.evaluate(untrained))
     assert "chance" not in cautions(dndfnet.evaluate(train()))
+
+
+@pytest.mark.parametrize("signal", [0.0, 3.0])
+def test_rare_positives_get_the_balanced_error_and_the_trivial_answer(signal, tmp_path):
+    random, arrays = np.random.default_rng(0), {}
+    for split in ("train", "val"):
+        labels = (np.arange(2000) < 71).astype(int)
+        rows = random.normal(size=(2000, 4)) + signal * labels[:, None]
+        arrays |= {f"x_{split}": rows, f"y_{split}": labels}
+    common = ["experiment=probe", write_vectors(tmp_path / "v.npz", **arrays), "train.epochs=5"]
+    sweep = dndfnet.train(
+        "-m", *common, "head=softmax,mlp", "mlp.hidden=4", f"run_dir={tmp_path}/s"
+    )
+    run = sweep / "head-softmax"
+    guesses = dndfnet.load(run)(torch.from_numpy(arrays["x_val"])).argmax(1)
+    balanced = 100 * (1 - balanced_accuracy_score(arrays["y_val"], guesses))
+    alone = dndfnet.evaluate(run)
+    assert alone["balanced_top1_error"] == pytest.approx(balanced)
+    assert f"the balanced top-1 error is {balanced:.2f}%" in alone["verdict"]
+    for found in (
+        alone,
+        dndfnet.evaluate(run, f"baseline={sweep}/head-mlp"),
+        dndfnet.evaluate(sweep),
+    ):
+        assert "balanced top-1 error" in found["verdict"]
+        trivial = "than always naming the commonest class, which has 3.55% error"
+        assert (trivial in found["verdict"]) == (not signal)
+
+
+def test_equal_classes_need_no_balanced_error(train):
+    assert "balanced" not in dndfnet.evaluate(train())["verdict"]
+
+
+def test_the_log_the_status_and_the_report_give_the_last_heads_error(tmp_path):
+    data = write_class_folders(tmp_path / "data", "abcdef", train=3, val=(9,))
+    own = "head=softmax", "network.predict=last", "train.epochs=1", "data.image_size=32"
+    run = tmp_path / "run"
+    said = succeed("train", *SMALL, *own, "data.workers=0", f"data.root={data}", f"run_dir={run}")
+    found = dndfnet.evaluate(run)
+    assert found["top1_error"] != found["predictors"]["mean"]["top1_error"]
+    assert f"top-1 error {found['top1_error']:5.2f}%" in said
+    assert f"{found['top1_error']:.2f}" in succeed("status", run)

@@ -140,8 +140,6 @@ def test_unreadable_training_images_are_named_and_skipped_within_a_budget(
     ("override", "warning"),
     [
         ("precision=bfloat16", "no bfloat16"),
-        ("forest.leaf_schedule=batch", "Leaves fitted to only 10 images"),
-        ("forest.leaf_schedule=batch", "train.batch_size=11 would split the epoch evenly"),
         ("train.micro_batch_size=1", "batch norm has no statistics"),
         ("backbone.frozen=true", "random weights"),
     ],

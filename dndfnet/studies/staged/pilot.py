@@ -3,13 +3,13 @@
 Both follow from the hold-out alone, so the validation samples decide nothing.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 
 from dndfnet.config.run import as_typed
 from dndfnet.data.splits import open_dataset
+from dndfnet.evaluation.statistics import margin
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.studies.sweep_dir import SweepDir
 
@@ -58,20 +58,15 @@ def _objection(sweep: SweepDir, errors: dict[str, dict[int, float]], gate: float
     data = RunDir(sweep.folder / sweep.winner(head).name).read_config().data
     labels = open_dataset(data, "holdout").labels
     guess = 100 * (1 - np.bincount(labels).max() / len(labels))
-    if errors[head][1] >= guess - _margin(len(labels), guess):
+    if errors[head][1] >= guess - margin(len(labels), guess):
         return (
             f"the {head} is dead, as its best settings have {errors[head][1]:.1f}% top-1 error on "
             f"the hold-out, and a guess has {guess:.1f}%."
         )
     ours, theirs = errors[head][k], errors[control][k]
-    if ours > gate * theirs and ours - theirs > _margin(len(labels), ours, theirs):
+    if ours > gate * theirs and ours - theirs > margin(len(labels), ours, theirs):
         return (
             f"the {head} is clearly behind the {control}, at {ours:.1f}% top-{k} error against "
             f"{theirs:.1f}% on {len(labels):,} held-out samples."
         )
     return None
-
-
-def _margin(samples: int, *errors: float) -> float:
-    """What luck may add at 95% to one error, or to the difference of two."""
-    return 1.96 * math.sqrt(sum(error * (100 - error) for error in errors) / samples)

@@ -1,0 +1,114 @@
+"""What a user's head or backbone must show before it trains.
+
+They are tried on copies, with random samples, so the run's own weights and draws are untouched.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dndfnet.config.registry import BACKBONES, is_plugin_head
+from dndfnet.config.run import Config
+from dndfnet.errors import UserError
+from dndfnet.forest.tree import Tree
+from dndfnet.models.backbone import output_of
+from dndfnet.models.heads import Head, build_head
+from dndfnet.models.network import Network, build_backbone
+
+_SAMPLES, _IMAGES = 16, 2
+
+
+def check_plugins(config: Config, network: Network, classes: int) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if is_plugin_head(config.head):
+            _check_head(config, network.widths[-1], classes)
+        name = config.backbone.name
+        if name in BACKBONES.keys() - {"googlenet", "lenet"}:
+            images = torch.randn(_IMAGES, 3, config.data.image_size, config.data.image_size)
+            trained = build_backbone(config, config.backbone.pretrained)
+            with torch.no_grad():
+                trained.train()(images)
+            _require_stored(trained, lambda: build_backbone(config), images, f"The backbone {name}")
+
+
+def _check_head(config: Config, width: int, classes: int) -> None:
+    head, what = build_head(config, width, classes), f"The head {config.head}"
+    for name, tree in head.named_modules():
+        if isinstance(tree, Tree) and tree.trained_leaves is None:
+            raise UserError(
+                f"{what} holds a dndfnet.Forest as {name.partition('.trees.')[0]}, whose leaves "
+                "only head=forest can fit to a whole batch. Use that, or build the Forest with "
+                "leaf_schedule='gradient'."
+            )
+    features = torch.randn(_SAMPLES, width) * torch.logspace(-0.5, 1, _SAMPLES)[:, None]
+    loss = head.train().loss(features, torch.arange(_SAMPLES) % classes)
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        raise UserError(f"{what}'s loss must be one number that depends on its weights: the mean.")
+    outputs = _require_stored(head, lambda: build_head(config, width, classes), features, what)
+    outputs = outputs.view(_SAMPLES, classes)
+    add_up = torch.allclose(outputs.sum(1), torch.ones(_SAMPLES), atol=1e-3)
+    if 0 <= outputs.min() < outputs.max() <= 1 and (add_up or type(head).loss is Head.loss):
+        raise UserError(
+            f"{what} gives probabilities, which would be taken for logits. Return logits or "
+            "log-probabilities, as from log_softmax(1)."
+        )
+
+
+@torch.no_grad()
+def _require_stored(
+    trained: nn.Module, build: Callable[[], nn.Module], samples: Tensor, what: str
+) -> Tensor:
+    """Gives the outputs, which a new copy must repeat once it has loaded the state_dict."""
+    for parameter in trained.parameters():  # as training would: at zero, they may hide the rest
+        size = parameter.float().square().mean().sqrt().clamp_min(0.1)
+        parameter.add_((0.1 * size * torch.randn(parameter.shape)).to(parameter.dtype))
+    loaded = build()
+    shapes = [{k: v.shape for k, v in each.state_dict().items()} for each in (trained, loaded)]
+    if unlike := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
+        raise UserError(
+            f"{what} could not be loaded again, since {', '.join(unlike)} is not the same in each "
+            "new copy. Make all its layers in __init__, at sizes that its settings decide."
+        )
+    loaded.load_state_dict(trained.state_dict())
+    ours, theirs = (_outputs(each, samples, what) for each in (trained, loaded))
+    if not torch.allclose(ours, theirs, rtol=1e-5, atol=1e-6, equal_nan=True):
+        lost = ", ".join(_differing(trained, loaded)) or "something that it uses"
+        raise UserError(
+            f"{what} gives other outputs once it is saved and loaded, since its state_dict lacks "
+            f"{lost}. Keep each such value as a parameter, with register_buffer, or in an "
+            "nn.ModuleList."
+        )
+    return ours
+
+
+def _outputs(module: nn.Module, samples: Tensor, what: str) -> Tensor:
+    given = output_of(module, samples, what)
+    return torch.cat(
+        [x.float().flatten() for x in ([given] if isinstance(given, Tensor) else given)]
+    )
+
+
+def _differing(first: nn.Module, second: nn.Module) -> list[str]:
+    """The attributes and buffers that are not the same in both."""
+    names = []
+    for (path, ours), theirs in zip(first.named_modules(), second.modules(), strict=True):
+        values = [vars(each) | dict(each.named_buffers(recurse=False)) for each in (ours, theirs)]
+        for name in values[0].keys() - vars(nn.Module()).keys():
+            if _as_text(values[0][name]) != _as_text(values[1].get(name)):
+                names.append(f"{path}.{name}".removeprefix("model.").removeprefix("."))
+    return sorted(names)
+
+
+def _as_text(value: Any) -> str:
+    """All its numbers, and nothing that differs between equal copies, such as an address."""
+    if isinstance(value, nn.Module):
+        value = value.state_dict()
+    if isinstance(value, dict | list | tuple):
+        return str([*map(_as_text, value.values() if isinstance(value, dict) else value)])
+    if isinstance(value, Tensor | np.ndarray):
+        return str(value.tolist())
+    return str(value) if isinstance(value, int | float | str) else ""
