@@ -116,6 +116,7 @@ class TrainingStep:
             self.optimizer.step(rate)
             for head in network.heads:
                 head.constrain()
+        del gradients  # a leaf fit needs their room
         self.leaves.after_step(labels)
         return torch.cat([totals, torch.stack([norm, *of_parts])])
 

@@ -206,9 +206,7 @@ def test_rare_positives_get_the_balanced_error_and_the_trivial_answer(signal, tm
         rows = random.normal(size=(2000, 4)) + signal * labels[:, None]
         arrays |= {f"x_{split}": rows, f"y_{split}": labels}
     common = ["experiment=probe", write_vectors(tmp_path / "v.npz", **arrays), "train.epochs=5"]
-    sweep = dndfnet.train(
-        "-m", *common, "head=softmax,mlp", "mlp.hidden=4", f"run_dir={tmp_path}/s"
-    )
+    sweep = dndfnet.train("-m", *common, "head=softmax,ensemble", f"run_dir={tmp_path}/s")
     run = sweep / "head-softmax"
     guesses = dndfnet.load(run)(torch.from_numpy(arrays["x_val"])).argmax(1)
     balanced = 100 * (1 - balanced_accuracy_score(arrays["y_val"], guesses))
@@ -217,7 +215,7 @@ def test_rare_positives_get_the_balanced_error_and_the_trivial_answer(signal, tm
     assert f"the balanced top-1 error is {balanced:.2f}%" in alone["verdict"]
     for found in (
         alone,
-        dndfnet.evaluate(run, f"baseline={sweep}/head-mlp"),
+        dndfnet.evaluate(run, f"baseline={sweep}/head-ensemble"),
         dndfnet.evaluate(sweep),
     ):
         assert "balanced top-1 error" in found["verdict"]

@@ -20,9 +20,10 @@ DRAWN += ["forest.leaf_schedule=batch", "forest.inputs_per=node", "forest.level_
 DRAWN += ["forest.catch_up_steps=2", "forest.catch_up_turns=2"]
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(("step", "repeats"), [(3, 2), (4, 0)])
-def test_only_young_drawn_trees_take_the_plain_steps_that_float64_gives(step, repeats):
-    config = run_config([*SMALL, *DRAWN, "network.dropout=[0,0,0]"])
+def test_only_young_drawn_trees_take_the_plain_steps_that_float64_gives(step, repeats, when):
+    config = run_config([*SMALL, *DRAWN, "network.dropout=[0,0,0]", f"forest.fit_when={when}"])
     torch.manual_seed(0)
     network = Network(config, 3)
     before = copy.deepcopy(network).double()
@@ -35,7 +36,8 @@ def test_only_young_drawn_trees_take_the_plain_steps_that_float64_gives(step, re
     for head, old, features in zip(
         network.heads, before.heads, network.features(images), strict=True
     ):
-        splits, leaves = old.trees[head.active[0]].splits, head.active_trees[0].leaves.double()
+        splits = old.trees[head.active[0]].splits
+        leaves = (head if when == "before" else old).trees[head.active[0]].leaves.double()
         for _ in range(repeats):
             mu = plain.route(splits(features.detach().double()))
             loss = -(mu * leaves[labels]).sum(1).log().mean()

@@ -22,6 +22,8 @@ FORMER_PRESET = [
     "forest.init_scale=1",
     "forest.lr_multiplier=10",
     "forest.level_gain=1",
+    "forest.fit_when=before",
+    "forest.max_norm=null",
 ]
 PAPER_ON_VECTORS = ["experiment=paper", *ON_VECTORS, "train.batch_size=100", "train.eval_every=5"]
 
@@ -60,7 +62,7 @@ def test_a_run_on_one_repeated_image_is_saved_and_stopped_and_can_be_told_to_go_
 @pytest.mark.parametrize("head", ["forest", "softmax"])
 def test_a_run_on_labels_that_mean_nothing_is_warned_and_then_stopped(tmp_path, head):
     root = write_vectors(tmp_path / "noise.npz", **vector_arrays(separation=0, val=200))
-    common = [*PAPER_ON_VECTORS, root, f"head={head}", "train.epochs=200"]
+    common = [*PAPER_ON_VECTORS, root, f"head={head}", "train.epochs=200", "train.warmup_epochs=20"]
     output = refusal("train", *common, f"run_dir={tmp_path}/run")
     assert "warning: head0 has scored no better than chance since step" in output
     assert "no head has scored better than chance" in output
@@ -71,6 +73,7 @@ def test_a_run_on_labels_that_mean_nothing_is_warned_and_then_stopped(tmp_path, 
 def test_features_with_a_large_mean_stop_the_former_preset_which_names_the_cure(tmp_path):
     arrays = {key: a + 1000 * key.startswith("x") for key, a in vector_arrays().items()}
     common = [*PAPER_ON_VECTORS, write_vectors(tmp_path / "far.npz", **arrays), "train.epochs=40"]
+    common += ["train.warmup_epochs=20", "forest.floor=1e-5"]
     output = refusal("train", *common, *FORMER_PRESET, f"run_dir={tmp_path}/former")
     assert "Try network.standardize_features=true" in output
     succeed("train", *common, f"run_dir={tmp_path}/now")

@@ -61,7 +61,7 @@ def test_leaves_are_fitted_after_the_step_so_that_they_cannot_reward_memorising(
     losses = {}
     for when in ("before", "after"):
         own = "forest.trees=1", "forest.depth=8", "forest.init_scale=9", "forest.max_norm=null"
-        own += "network.dropout=[0,0,0]", f"forest.fit_when={when}"
+        own += "network.dropout=[0,0,0]", "forest.fit_from=uniform", f"forest.fit_when={when}"
         config = run_config(["experiment=paper", *own]).for_vectors(12)
         torch.manual_seed(0)
         training = TrainingStep(Network(config, 4), config, Ranks(torch.device("cpu")))
@@ -92,7 +92,7 @@ def test_a_report_says_when_the_error_ended_clearly_above_its_best(better_by, is
 @pytest.mark.parametrize("classes", [1000, 30])
 def test_the_papers_entropy_is_drawn_beside_ours_on_all_of_imagenets_classes(classes, tmp_path):
     arrays = vector_arrays(classes, train=1, val=1, width=4)
-    names = np.array(imagenet_classes())
+    names = np.array([*imagenet_classes()])
     arrays |= {key: names[arrays[key]] for key in ("y_train", "y_val")}
     own = ["forest.trees=1", "forest.depth=3", "train.epochs=1", f"run_dir={tmp_path}/run"]
     run = dndfnet.train("experiment=probe", write_vectors(tmp_path / "v.npz", **arrays), *own)

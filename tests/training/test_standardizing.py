@@ -43,14 +43,17 @@ def loss_in_float64(network, images, labels):
     return total
 
 
-@pytest.mark.parametrize("head", ["forest", "softmax"])
+@pytest.mark.parametrize(
+    ("head", "when"), [("forest", "before"), ("forest", "after"), ("softmax", "after")]
+)
 @pytest.mark.parametrize("sizes", [[9], [4, 0, 1, 4]])
-def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, sizes):
+def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, when, sizes):
     settings = [f"head={head}", f"train.micro_batch_size={max(sizes)}", "network.dropout=[0,0,0]"]
     settings += ["forest.leaf_schedule=batch", "forest.reference_trees=2"]
-    config = run_config([*SMALL, *STANDARDIZED, *settings])
+    config = run_config([*SMALL, *STANDARDIZED, *settings, f"forest.fit_when={when}"])
     torch.manual_seed(0)
     network = Network(config, 3)
+    initial_leaves = [tree.leaves.double() for tree in network.trees]
     images, labels = torch.randint(256, (9, 32, 32, 3), dtype=torch.uint8), torch.arange(9) % 3
     images //= (1 + torch.arange(9, dtype=torch.uint8))[:, None, None, None]
     parts = (each.split(sizes) for each in (images, labels, torch.arange(9)))
@@ -62,6 +65,8 @@ def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, sizes):
 
     reference = copy.deepcopy(network).double()
     reference.zero_grad()
+    for tree, leaves in zip(reference.trees, initial_leaves, strict=True):
+        tree.leaves = leaves if when == "after" else tree.leaves
     loss = loss_in_float64(reference, images, labels)
     loss.backward()
     assert result.loss == pytest.approx(loss.item(), rel=1e-4)
