@@ -16,7 +16,7 @@ from dndfnet.config.evaluation import MAX_RUNS, EvalConfig
 from dndfnet.config.overrides import without_flags
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
-from dndfnet.launch.settings import eval_config, run_config
+from dndfnet.launch.settings import eval_config, name_ignored, run_config
 from dndfnet.runtime.console import messages_on_console
 from dndfnet.runtime.signals import interrupt_as_stop
 from dndfnet.studies.fair import FairSweep, is_fair
@@ -38,6 +38,7 @@ def train(*overrides: str) -> Path:
     """
     study = study_of(overrides)
     with _called_from_python(study.config.device), interrupt_as_stop() as stop:
+        name_ignored_overrides(overrides, study)
         if not train_study(study, stop):
             raise KeyboardInterrupt(f"{study.folder} is saved, and the same call continues it.")
     return study.folder
@@ -81,6 +82,15 @@ def configs_of(study: Study) -> list[Config]:
     with suppress(UserError):  # the data may be out of this node's reach
         holdout = holdout_of(study)
     return [config for own in trials_of(study, holdout).values() for config in own][study.part]
+
+
+def name_ignored_overrides(arguments: Sequence[str], study: Study) -> None:
+    if isinstance(study, FairSweep):  # whose hold-out need not be read for this
+        configs = [each.config for grid in study.grids.values() for each in grid]
+    else:
+        configs = configs_of(study)
+    if configs:
+        name_ignored(arguments, configs)
 
 
 def train_study(study: Study, stop: Event) -> bool:

@@ -28,7 +28,7 @@ from dndfnet.config.base import Settings
 from dndfnet.config.overrides import take_own
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
-from dndfnet.launch.settings import run_config
+from dndfnet.launch.settings import name_ignored, run_config
 from dndfnet.planning.cards import CARDS, known_card
 from dndfnet.studies.fair import is_fair
 from dndfnet.studies.staged.study import StagedStudy, is_staged
@@ -51,7 +51,7 @@ def _work(arguments: Sequence[str]) -> int:
     options = checked(_Options, own)
     if api.MULTIRUN & {*overrides} or is_fair(overrides) or is_staged(overrides):
         return _several(overrides, options)
-    config = run_config(overrides)
+    name_ignored(overrides, [config := run_config(overrides)])
     # Imported late, so that a bad setting is refused without waiting for torch.
     from dndfnet.planning.forecast import Forecast
     from dndfnet.training.check import trial
@@ -79,7 +79,7 @@ def _several(overrides: Sequence[str], options: _Options) -> int:
         if "ranks" in options.model_fields_set:
             raise UserError("Each stage has its own ranks. study.gpus=N limits them.")
         overrides = [*overrides, *([f"card={options.card}"] if options.card else [])]
-    study = api.study_of(overrides)
+    api.name_ignored_overrides(overrides, study := api.study_of(overrides))
     from dndfnet.studies.costs import sweep_plan  # these need torch
     from dndfnet.studies.staged.budget import Budget
 

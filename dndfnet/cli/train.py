@@ -49,6 +49,8 @@ def _work(arguments: Sequence[str]) -> int:
     stop = listen_for_stop()  # first of all: Slurm's warning would otherwise kill a starting rank
     # Hydra's own spelling is `--cfg job`.
     study = api.study_of([each for each in arguments if each not in (*flags, "job")], _part(flags))
+    if set(flags) <= {"--check"}:  # a part's runs do not show what the others use
+        api.name_ignored_overrides(arguments, study)
     if "--cfg" in flags:
         settings = [config.model_dump(mode="json") for config in api.configs_of(study)]
         yaml.safe_dump_all(settings, sys.stdout, sort_keys=False, allow_unicode=True)

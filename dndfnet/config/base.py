@@ -1,17 +1,49 @@
 """What all groups of settings share."""
 
-from typing import Any, get_args
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+# A run is known by its "identity" settings. It may go on with another value of an "adjustable"
+# one, though that can alter the result. An "operational" one says where and how it is carried out.
+Role = Literal["identity", "adjustable", "operational"]
+When = Callable[[Any], object]  # given all of a run's settings
 
-def setting(default: Any, meaning: str, formerly: Any = ..., **limits: Any) -> Any:
+
+@dataclass(frozen=True)
+class Declaration:
+    default: Any  # `...` if it is derived, and cannot be typed
+    role: Role = "identity"
+    when: When | None = None
+
+    def __call__(self, schema: dict[str, Any]) -> None:
+        if self.default is not ...:
+            schema["new"] = self.default
+
+
+def setting(
+    default: Any,
+    meaning: str,
+    formerly: Any = ...,
+    *,
+    role: Role = "identity",
+    when: When | None = None,
+    **limits: Any,
+) -> Any:
     """Declare a setting. `default` is what a new run has, unless a preset or an override differs.
 
-    Checkpoints store their settings, so one that is added after a release needs the value that
-    it `formerly` had in effect.
+    `when` says whether it has an effect, if that depends on other settings. Checkpoints store
+    their settings, so one that is added after a release needs the value that it `formerly` had.
     """
-    return Field(formerly, description=meaning, json_schema_extra={"new": default}, **limits)
+    declaration = Declaration(default, role, when)
+    return Field(formerly, description=meaning, json_schema_extra=declaration, **limits)
+
+
+def derived(value: Any, role: Role = "identity") -> Any:
+    """Declare what dndfnet works out, and stores among the settings."""
+    return Field(value, json_schema_extra=Declaration(..., role))
 
 
 class Settings(BaseModel):
@@ -26,11 +58,23 @@ class Settings(BaseModel):
         """Of every setting that can be typed, with a dictionary for each group."""
         values = {}
         for name, field in cls.model_fields.items():
-            if isinstance(field.json_schema_extra, dict):
-                values[name] = field.json_schema_extra["new"]
+            if isinstance(own := field.json_schema_extra, Declaration):
+                if own.default is not ...:
+                    values[name] = own.default
             elif isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
                 values[name] = field.annotation.defaults()
         return values
+
+    @classmethod
+    def declarations(cls) -> dict[str, Declaration]:
+        """By dotted key."""
+        found = {}
+        for name, field in cls.model_fields.items():
+            if isinstance(field.json_schema_extra, Declaration):
+                found[name] = field.json_schema_extra
+            elif isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                found |= {f"{name}.{k}": v for k, v in field.annotation.declarations().items()}
+        return found
 
     @field_validator("*", mode="before")
     @classmethod

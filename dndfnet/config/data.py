@@ -4,13 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from dndfnet.config.base import Settings, setting
+from dndfnet.config.base import Settings, derived, setting
 
 Place = Annotated[str, Field(min_length=1)] | None
 
 PATH_KEYS = ("root", "val_root", "cache_dir", "stage_dir")
-# These change where and how fast images are read, not which, so a continued run may change them.
-OPERATIONAL_KEYS = (*PATH_KEYS, "loader", "workers", "max_unreadable", "skip_suffixes", "fill")
 # Images that the first releases left out, and that their runs must go on without.
 LATER_SUFFIXES = (
     *("jfif", "jpe", "mpo", "apng", "gif", "avif", "jp2", "j2k"),
@@ -19,8 +17,12 @@ LATER_SUFFIXES = (
 
 
 class DataConfig(Settings):
-    root: Place = setting(None, "The data set's folder, a pack, or an .npz of vectors")
-    val_root: Place = setting(None, "The validation samples, if they are not under root")
+    root: Place = setting(
+        None, "The data set's folder, a pack, or an .npz of vectors", role="operational"
+    )
+    val_root: Place = setting(
+        None, "The validation samples, if they are not under root", role="operational"
+    )
     builtin: Literal["digits", "letter", "mnist"] | None = setting(
         None, "digits serves while root is null; letter and mnist say how root is read"
     )
@@ -35,13 +37,19 @@ class DataConfig(Settings):
     crop_fraction: float = setting(
         0.875, "The share of the shorter side that a centre crop keeps", ge=0.25, le=1.5
     )
-    min_crop_area: float = setting(0.08, "The least area of a random crop", gt=0, le=1)
+    min_crop_area: float = setting(
+        0.08,
+        "The least area of a random crop",
+        gt=0,
+        le=1,
+        when=lambda c: c.data.train_crop == "random",
+    )
     interpolation: Literal["bilinear", "bicubic"] = setting(
         "bilinear", "The filter that resizes images"
     )
     flip: bool = setting(False, "Mirror half of the training images")
     as_viewed: bool = setting(True, "Upright by EXIF, with transparency over white", formerly=False)
-    fill: tuple[int, int, int] = (124, 116, 104)  # not typed: a timm model's mean, for `border`
+    fill: tuple[int, int, int] = derived((124, 116, 104), "operational")  # timm's, for `border`
 
     first_classes: int | None = setting(None, "Keep the first N classes in sorted order", ge=2)
     classes: tuple[str, ...] | None = setting(
@@ -54,16 +62,24 @@ class DataConfig(Settings):
         None, "But at most this share of each class", formerly=None, gt=0, le=0.5
     )
     skip_suffixes: tuple[str, ...] = setting(
-        [], "Kinds of image to leave out, as in [gif]", formerly=LATER_SUFFIXES
+        [], "Kinds of image to leave out, as in [gif]", formerly=LATER_SUFFIXES, role="operational"
     )
 
-    loader: Literal["torch", "dali"] = setting("torch", "What decodes the images")
-    workers: int = setting(4, "Decoding processes a rank, or DALI's threads", ge=0, le=256)
-    max_unreadable: int = setting(100, "Unreadable images to skip in an epoch", ge=0)
-    cache_dir: Place = setting(
-        None, "Where indexes and features are kept; null is the user's cache folder"
+    loader: Literal["torch", "dali"] = setting(
+        "torch", "What decodes the images", role="operational"
     )
-    stage_dir: Place = setting(None, "A folder on each node to copy a pack to")
+    workers: int = setting(
+        4, "Decoding processes a rank, or DALI's threads", ge=0, le=256, role="operational"
+    )
+    max_unreadable: int = setting(
+        100, "Unreadable images to skip in an epoch", ge=0, role="operational"
+    )
+    cache_dir: Place = setting(
+        None,
+        "Where indexes and features are kept; null is the user's cache folder",
+        role="operational",
+    )
+    stage_dir: Place = setting(None, "A folder on each node to copy a pack to", role="operational")
 
     @model_validator(mode="after")
     def _one_choice_of_classes(self) -> Self:

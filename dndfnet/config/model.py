@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,34 +13,65 @@ from pydantic import (
     model_validator,
 )
 
-from dndfnet.config.base import Settings, setting
+from dndfnet.config.base import Settings, When, derived, setting
 from dndfnet.config.limits import MAX_DEPTH, MAX_TREES
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
+def _may_have_our_batch_norm(config: Any) -> bool:
+    """GoogLeNet's side layers follow it on any backbone, and a plug-in may ask for it."""
+    from dndfnet.config.registry import is_plugin_backbone  # which imports this module
+
+    name, has_side_layers = config.backbone.name, config.network.side_layers
+    return (
+        name == "googlenet"
+        or is_plugin_backbone(name)
+        or (has_side_layers and _has_three_taps(config))
+    )
+
+
+def _has_three_taps(config: Any) -> bool:
+    return config.backbone.taps == 3
+
+
+def _under(*schedules: str) -> When:
+    return lambda config: config.forest.leaf_schedule in schedules
+
+
 class BackboneConfig(Settings):
     name: str = setting("googlenet", "googlenet, lenet, a registered name or a timm model")
-    batch_norm: bool = setting(True, "GoogLeNet with batch norm in place of LRN")
+    batch_norm: bool = setting(
+        True, "GoogLeNet with batch norm in place of LRN", when=_may_have_our_batch_norm
+    )
     pretrained: bool = setting(False, "Start from timm's weights")
     frozen: bool = setting(False, "Train only what follows the backbone")
     frozen_statistics: bool = setting(
-        False, "The backbone's batch norm keeps its statistics while it trains", formerly=False
+        False,
+        "The backbone's batch norm keeps its statistics while it trains",
+        formerly=False,
+        when=lambda c: not c.backbone.frozen,
     )
     init_from: str | None = setting(
         None, "A run, or a file of weights, whose backbone to start from"
     )
-    lr_multiplier: PositiveFloat = setting(1.0, "The backbone's rate over train.lr", formerly=1.0)
+    lr_multiplier: PositiveFloat = setting(
+        1.0, "The backbone's rate over train.lr", formerly=1.0, when=lambda c: not c.backbone.frozen
+    )
     taps: Literal[1, 3] = setting(3, "Heads at three depths, or one at the end")
-    compile: bool = setting(False, "Use torch.compile, which needs a C++ compiler")
-    store_features: bool = setting(True, "Run a frozen backbone only once", formerly=True)
+    compile: bool = setting(
+        False, "Use torch.compile, which needs a C++ compiler", role="operational"
+    )
+    store_features: bool = setting(
+        True, "Run a frozen backbone only once", formerly=True, role="operational"
+    )
     embedding: bool = setting(
         True,
         "A timm model's last tap is what its classifier reads, and not its last map",
         formerly=False,
     )
-    inputs: PositiveInt | None = None  # not typed: the width of the data, if it is vectors
-    relative_to: str | None = None  # not typed: the folder in which a local-dir: name was given
+    inputs: PositiveInt | None = derived(None)  # the width of the data, if it is vectors
+    relative_to: str | None = derived(None, "operational")  # where a local-dir: name was given
 
     @property
     def source(self) -> str:
@@ -63,8 +94,10 @@ class BackboneConfig(Settings):
 
 
 class NetworkConfig(Settings):
-    star_links: bool = setting(True, "Each head also sees the earlier taps")
-    side_layers: bool = setting(False, "GoogLeNet's two layers before the first two heads")
+    star_links: bool = setting(True, "Each head also sees the earlier taps", when=_has_three_taps)
+    side_layers: bool = setting(
+        False, "GoogLeNet's two layers before the first two heads", when=_has_three_taps
+    )
     normalize_features: bool = setting(
         True, "Batch norm before each head, over a micro-batch; off for vectors"
     )
@@ -82,7 +115,9 @@ class NetworkConfig(Settings):
     loss_weights: tuple[NonNegativeFloat, ...] = setting(
         [0.3, 0.3, 1.0], "Each head's weight in the loss", min_length=3, max_length=3
     )
-    predict: Literal["mean", "last"] = setting("mean", "The heads' mean, or the last head")
+    predict: Literal["mean", "last"] = setting(
+        "mean", "The heads' mean, or the last head", when=_has_three_taps
+    )
 
 
 class ForestConfig(Settings):
@@ -110,6 +145,7 @@ class ForestConfig(Settings):
         10,
         "When all train, a tree has the rate that the mean loss of this many gives it",
         formerly=None,
+        when=lambda c: c.forest.trees_per_step == "all",
     )
     trees_per_step: Literal["one", "all"] = setting(
         "all", "A step trains one drawn tree of each forest, or all"
@@ -120,9 +156,13 @@ class ForestConfig(Settings):
         formerly=0,
         ge=0,
         le=100,
+        when=lambda c: c.forest.can_catch_up,
     )
     catch_up_turns: PositiveInt | None = setting(
-        None, "Only until a tree has had this many turns on average; null is always", formerly=None
+        None,
+        "Only until a tree has had this many turns on average; null is always",
+        formerly=None,
+        when=lambda c: c.forest.can_catch_up and c.forest.catch_up_steps,
     )
     initial_leaves: Literal["class_blocks", "uniform"] = setting(
         "class_blocks", "Each class owns a run of leaves, or none does"
@@ -130,28 +170,54 @@ class ForestConfig(Settings):
     leaf_schedule: Literal["epoch", "batch", "online", "gradient"] = setting(
         "online", "Algorithm 1, the paper's ImageNet run, running counts, or the optimiser"
     )
-    leaf_iterations: PositiveInt = setting(20, "Iterations of eq. 12, under epoch and batch")
+    leaf_iterations: PositiveInt = setting(
+        20, "Iterations of eq. 12, under epoch and batch", when=_under("epoch", "batch")
+    )
     fit_from: Literal["uniform", "last"] = setting(
-        "uniform", "The leaves that those iterations start from", formerly="uniform"
+        "uniform",
+        "The leaves that those iterations start from",
+        formerly="uniform",
+        when=_under("epoch", "batch"),
     )
     fit_when: Literal["before", "after"] = setting(
-        "after", "Under batch, fit the leaves before or after the step's update", formerly="before"
+        "after",
+        "Under batch, fit the leaves before or after the step's update",
+        formerly="before",
+        when=_under("batch"),
     )
     scouts: NonNegativeInt | None = setting(
         None,
         "A class may enter the likeliest leaves of this many of its samples; null is any leaf",
         formerly=None,
+        when=_under("epoch", "batch"),
     )
-    online_refresh: PositiveInt = setting(1000, "Samples between refreshes of the leaves")
-    online_decay: float = setting(0.8, "The share of the counts that outlives one", ge=0, le=1)
-    floor: float = setting(1e-4, "The uniform distribution's share in each leaf", ge=0, le=0.5)
-    routing_cache_gib: NonNegativeFloat = setting(1.25, "μ that is kept between leaf iterations")
-    kernel: Literal["auto", "torch"] = setting("auto", "Numba or Triton, or else plain torch")
+    online_refresh: PositiveInt = setting(
+        1000, "Samples between refreshes of the leaves", when=_under("online")
+    )
+    online_decay: float = setting(
+        0.8, "The share of the counts that outlives one", ge=0, le=1, when=_under("online")
+    )
+    floor: float = setting(
+        1e-4,
+        "The uniform distribution's share in each leaf",
+        ge=0,
+        le=0.5,
+        when=_under("epoch", "batch", "online"),
+    )
+    routing_cache_gib: NonNegativeFloat = setting(
+        1.25, "μ that is kept between leaf iterations", role="operational"
+    )
+    kernel: Literal["auto", "torch"] = setting(
+        "auto", "Numba or Triton, or else plain torch", role="operational"
+    )
+
+    @property
+    def can_catch_up(self) -> bool:
+        return self.trees_per_step == "one" and self.leaf_schedule == "batch"
 
     def catch_up_steps_at(self, step: int) -> int:
         is_young = self.steps_a_tree(step) < (self.catch_up_turns or math.inf)
-        applies = self.trees_per_step == "one" and self.leaf_schedule == "batch"
-        return self.catch_up_steps if applies and is_young else 0
+        return self.catch_up_steps if self.can_catch_up and is_young else 0
 
     def steps_a_tree(self, steps: int) -> float:
         """In how many of a run's first `steps` a tree trains, on average."""

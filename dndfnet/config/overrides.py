@@ -2,9 +2,10 @@
 
 import difflib
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -13,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.initialize import get_gh_backup, restore_gh_from_backup
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -107,7 +109,7 @@ def composed(
         for override in overrides:
             if override.key_or_group not in groups:
                 OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
-        for key, value in flatten(cast(dict, OmegaConf.to_container(config))).items():
+        for key, value in _values_of(config).items():
             if value == _PYTHONS_NULL:  # in a recipe, or among a sweep's values
                 OmegaConf.update(config, key, None)
         for key in path_keys:
@@ -118,24 +120,74 @@ def composed(
         raise UserError(" ".join(str(error.__cause__ or error).splitlines()[:4])) from error
 
 
+class Layer(NamedTuple):
+    """The values that were written in one place, by dotted key."""
+
+    values: dict[str, Any]
+    is_the_users: bool
+
+
+def layers(overrides: Sequence[Override]) -> list[Layer]:
+    """A run's defaults, its presets' files and its command. The later ones win."""
+    chosen = tuple(f"{o.key_or_group}={o.value()}" for o in overrides if o.key_or_group in _GROUPS)
+    if config_dir := _config_dir(overrides):
+        files = _files(chosen, config_dir, outages.commands)
+    else:  # ours can pass for one
+        files = [Layer(_values_of(_presets(chosen, None, 0)), False)]
+    command = {each.key_or_group: each.value() for each in overrides}
+    return [Layer(flatten(Config.defaults()), False), *files, Layer(command, True)]
+
+
 @lru_cache
 def _presets(chosen: tuple[str, ...], config_dir: str | None, _command: int) -> DictConfig:
     """Composing takes a tenth of a second, which a sweep would pay for each of its runs."""
     if config_dir:
-        folder = QuotedString(f"file://{config_dir}", Quote.single).with_quotes()
-        chosen = (*chosen, f"hydra.searchpath=[{folder}]")
+        _files(chosen, config_dir, _command)  # which refuses what Hydra would pass over
+    with _hydra(config_dir) as search_path:
+        presets = compose("config", [*chosen, *search_path])
+    if OmegaConf.is_dict(presets.get("experiment")):
+        raise UserError("Begin the experiment's file with the line '# @package _global_'.")
+    OmegaConf.set_struct(presets, False)  # they hold only a few of the keys
+    return presets
+
+
+@lru_cache
+def _files(chosen: tuple[str, ...], config_dir: str, _command: int) -> list[Layer]:
+    with _hydra(config_dir) as search_path:
+        loader = GlobalHydra.instance().config_loader()
+        listed = loader.compute_defaults_list("config", [*chosen, *search_path], RunMode.RUN)
+    found = []
+    for each in listed.defaults:
+        name = f"{str(each.config_path).removesuffix('.yaml')}.yaml"
+        if file := next((f for f in (CONF / name, Path(config_dir, name)) if f.is_file()), None):
+            with file.open("rb") as stream:
+                values = _values_of(OmegaConf.load(stream), each.package)
+            if any(key.startswith("hydra.") for key in values):
+                raise UserError(
+                    f"dndfnet cannot follow the hydra: section of {file}. Remove it, and give "
+                    "run_dir=DIR, or --multirun with the values to sweep."
+                )
+            found.append(Layer(values, file != CONF / name))
+    return found
+
+
+@contextmanager
+def _hydra(config_dir: str | None) -> Iterator[list[str]]:
+    """Yields the overrides that let it find the user's presets."""
+    folder = QuotedString(f"file://{config_dir}", Quote.single).with_quotes()
     # Hydra's state is global, and a program that calls dndfnet may have its own.
     theirs = get_gh_backup()
     GlobalHydra.instance().clear()
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            presets = compose("config", list(chosen))
+            yield [f"hydra.searchpath=[{folder}]"] if config_dir else []
     finally:
         restore_gh_from_backup(theirs)
-    if OmegaConf.is_dict(presets.get("experiment")):
-        raise UserError("Begin the experiment's file with the line '# @package _global_'.")
-    OmegaConf.set_struct(presets, False)  # they hold only a few of the keys
-    return presets
+
+
+def _values_of(config: Any, package: str | None = None) -> dict[str, Any]:
+    values: Any = OmegaConf.to_container(config)
+    return flatten(values if isinstance(values, dict) else {}, f"{package}." if package else "")
 
 
 def _config_dir(overrides: Sequence[Override]) -> str | None:

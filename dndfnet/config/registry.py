@@ -74,6 +74,11 @@ def is_plugin_head(name: str) -> bool:
     return name not in _OURS
 
 
+def is_plugin_backbone(name: str) -> bool:
+    load_plugins()
+    return name in BACKBONES.keys() - {"googlenet", "lenet"}
+
+
 def head_settings(name: str) -> type[Settings]:
     if name not in head_names():
         raise UserError(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, model_validator
@@ -34,53 +34,6 @@ PATH_KEYS = {
     *(f"data.{key}" for key in data.PATH_KEYS),
 }
 
-# Where and how a run is carried out, as opposed to what it computes.
-_OPERATIONAL = {
-    "run_dir",
-    "config_dir",
-    "device",
-    "deterministic",
-    "evaluate",
-    "planned",
-    "backbone.compile",
-    "backbone.relative_to",
-    "backbone.store_features",
-    "checkpoint",
-    "cluster",
-    "wandb",
-    "forest.kernel",
-    "forest.routing_cache_gib",
-    "train.max_steps",
-    "train.eval_every",
-    "train.stop_if_dead",
-    "train.eval_train_images",
-    *(f"data.{key}" for key in data.OPERATIONAL_KEYS),
-}
-# These can alter the result, but a run may go on with other values; its provenance says so.
-ADJUSTABLE = {"precision", "train.epochs", "train.micro_batch_size"}
-
-# Settings that have an effect only while another has one of these values.
-_ONLY_WITH: dict[str, tuple[str, Container[Any]]] = {
-    "backbone.batch_norm": ("backbone.name", {"googlenet"}),
-    "backbone.frozen_statistics": ("backbone.frozen", {False}),
-    "backbone.lr_multiplier": ("backbone.frozen", {False}),
-    "data.min_crop_area": ("data.train_crop", {"random"}),
-    "forest.catch_up_steps": ("forest.trees_per_step", {"one"}),
-    "forest.catch_up_turns": ("forest.trees_per_step", {"one"}),
-    "forest.fit_from": ("forest.leaf_schedule", {"epoch", "batch"}),
-    "forest.fit_when": ("forest.leaf_schedule", {"batch"}),
-    "forest.floor": ("forest.leaf_schedule", {"epoch", "batch", "online"}),
-    "forest.leaf_iterations": ("forest.leaf_schedule", {"epoch", "batch"}),
-    "forest.online_decay": ("forest.leaf_schedule", {"online"}),
-    "forest.online_refresh": ("forest.leaf_schedule", {"online"}),
-    "forest.reference_trees": ("forest.trees_per_step", {"all"}),
-    "network.predict": ("backbone.taps", {3}),
-    "network.star_links": ("backbone.taps", {3}),
-    "train.step_epochs": ("train.schedule", {"step"}),
-    "train.step_factor": ("train.schedule", {"step"}),
-    "train.warmup_share": ("train.warmup_epochs", {None}),
-}
-
 
 class Config(Settings):
     """Beside these, a run with any other head has a group under that head's name."""
@@ -89,19 +42,28 @@ class Config(Settings):
 
     experiment: str = setting("demo", "The preset, from conf/experiment or --config-dir")
     run_dir: str = setting(
-        None, "The run's folder; null is one under runs/, named after the overrides"
+        None,
+        "The run's folder; null is one under runs/, named after the overrides",
+        role="operational",
     )
     init_from: str | None = setting(
         None, "A run or checkpoint whose weights and leaves to start from", formerly=None
     )
     seed: int = setting(0, "Decides all that is random, but not the hold-out", ge=0, lt=2**32)
-    device: Device = setting("auto", "auto, cpu, cuda or cuda:N")
-    precision: Precision = setting("float32", "Routing and leaves stay in float32")
-    deterministic: bool = setting(False, "Make a GPU repeat a run bit for bit, more slowly")
+    device: Device = setting("auto", "auto, cpu, cuda or cuda:N", role="operational")
+    precision: Precision = setting(
+        "float32", "Routing and leaves stay in float32", role="adjustable"
+    )
+    deterministic: bool = setting(
+        False, "Make a GPU repeat a run bit for bit, more slowly", role="operational"
+    )
     head: str = setting("forest", "forest, softmax, ensemble, mlp or a registered name")
-    evaluate: bool = setting(False, "Write the report when training finishes")
+    evaluate: bool = setting(False, "Write the report when training finishes", role="operational")
     planned: tuple[Literal["train.micro_batch_size", "forest.routing_cache_gib"], ...] = setting(
-        [], "Settings that are sized to a GPU's memory, unless the command gives them", formerly=()
+        [],
+        "Settings that are sized to a GPU's memory, unless the command gives them",
+        formerly=(),
+        role="operational",
     )
     data: DataConfig
     backbone: BackboneConfig
@@ -183,9 +145,14 @@ class Config(Settings):
 
     def idle_keys(self) -> set[str]:
         """The settings that the others leave without any effect."""
-        values = flatten(self.model_dump())
-        switched_off = {key for key, (by, on) in _ONLY_WITH.items() if values[by] not in on}
-        return switched_off | set(filter(self._is_another_heads, flatten(self.defaults())))
+        idle = {key for key, each in _DECLARED.items() if each.when and not each.when(self)}
+        return idle | set(filter(self._is_another_heads, flatten(self.defaults())))
+
+    def ignored_keys(self) -> set[str]:
+        """Idle settings that no other follows, as mlp.depth does forest.depth."""
+        idle, defaults = self.idle_keys(), flatten(self.defaults())
+        followed = [value for key, value in defaults.items() if key not in idle]
+        return {key for key in idle if f"${{{key}}}" not in followed}
 
     def effective(self) -> dict[str, Any]:
         """All settings but the idle ones, by dotted key."""
@@ -194,6 +161,12 @@ class Config(Settings):
 
     def _is_another_heads(self, key: str) -> bool:
         return key.partition(".")[0] in set(head_names()) - {self.head}
+
+
+_DECLARED = Config.declarations()
+_OPERATIONAL = {key for key, each in _DECLARED.items() if each.role == "operational"}
+_OPERATIONAL |= {"config_dir", "checkpoint", "cluster", "wandb"}  # the last three are whole groups
+ADJUSTABLE = {key for key, each in _DECLARED.items() if each.role == "adjustable"}
 
 
 def is_operational(key: str) -> bool:
@@ -214,10 +187,11 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
-    """The result settings that both runs have, where their values differ."""
+    """The result settings that both runs have, where they differ and matter to either."""
     ours, theirs = first.result_settings(), second.result_settings()
+    idle = first.idle_keys() & second.idle_keys()
     return {
         key: (value, theirs[key])
         for key, value in ours.items()
-        if key in theirs and value != theirs[key]
+        if key in theirs and value != theirs[key] and key not in idle
     }

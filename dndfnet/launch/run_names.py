@@ -15,11 +15,18 @@ from dndfnet.config.run import ADJUSTABLE, is_operational
 from dndfnet.runtime.run_dir import RunDir
 
 
-def default_folders(experiment: str, overrides: Sequence[Override]) -> list[Path]:
+def default_folders(
+    experiment: str, overrides: Sequence[Override], ignored: Container[str] = ()
+) -> list[Path]:
     """The folders that may hold the command's work, and last of all one that is free."""
-    named = _named(experiment, overrides)
-    former = _named(experiment, overrides, without=ADJUSTABLE)  # as the first releases had it
-    folders = [named, *sorted(named.parent.glob(f"{named.name}_[0-9]*")), former]
+    named = _named(experiment, overrides, without=ignored)
+    former = _named(experiment, overrides)  # as earlier releases had it, and the first ones:
+    first = _named(experiment, overrides, without=ADJUSTABLE)
+    folders = [
+        folder
+        for stem in (former, named)
+        for folder in (stem, *sorted(stem.parent.glob(f"{stem.name}_[0-9]*")))
+    ] + [first]
     numbered = (Path(f"{named}_{number}") if number > 1 else named for number in count(1))
     return [*filter(_run_in, dict.fromkeys(folders)), next(filterfalse(_run_in, numbered))]
 

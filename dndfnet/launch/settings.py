@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Override
 
 from dndfnet.config import evaluation
 from dndfnet.config.evaluation import EvalConfig
-from dndfnet.config.overrides import composed, parse
+from dndfnet.config.overrides import Layer, composed, layers, parse
 from dndfnet.config.registry import head_settings
 from dndfnet.config.run import PATH_KEYS, Config, as_typed, flatten
 from dndfnet.config.training import USUAL_RATES
@@ -22,7 +22,6 @@ from dndfnet.runtime.run_dir import Commanded, RunDir
 
 log = logging.getLogger(__name__)
 
-_OF_THE_PRESET = "experiment", "config_dir"
 _OF_SCALING = {"network.normalize_features", "network.standardize_features"}
 
 
@@ -41,7 +40,8 @@ def _in_default_folder(values: dict[str, Any], overrides: Sequence[Override]) ->
     def placed(folder: Path) -> Config:
         return with_inherited(deepcopy(values) | {"run_dir": str(folder)}, overrides)
 
-    *taken, new = default_folders(values["experiment"], overrides)
+    ignored = checked(Config, values | {"run_dir": ""}).ignored_keys()
+    *taken, new = default_folders(values["experiment"], overrides, ignored)
     difference = None
     for folder in taken:
         from dndfnet.training.resuming import other_run_in  # which needs torch
@@ -59,21 +59,42 @@ def eval_config(arguments: Sequence[str]) -> EvalConfig:
 
 
 def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
-    """Another optimiser than the preset's brings its usual rate, unless a rate is given."""
-    values = composed(Config, overrides, PATH_KEYS)
+    """Composed first and interpreted afterwards, so that a recipe and a command mean the same."""
+    values, written = composed(Config, overrides, PATH_KEYS), layers(overrides)
     head_settings(str(values["head"]))
     if isinstance(file := values["data"]["classes"], str):
         values["data"]["classes"] = _classes_in(Path(file).expanduser())
     if str(values["backbone"]["name"]).startswith("local-dir:"):
         values["backbone"]["relative_to"] = str(Path.cwd())
-    given = {override.key_or_group for override in overrides}
-    if "train.optimizer" in given and "train.lr" not in given:
-        preset = composed(Config, [o for o in overrides if o.key_or_group in _OF_THE_PRESET])
-        if (chosen := values["train"]["optimizer"]) != preset["train"]["optimizer"]:
-            values["train"]["lr"] = USUAL_RATES.get(str(chosen), values["train"]["lr"])
+    if (optimizer := values["train"]["optimizer"]) != _optimizer_of_the_rate(written):
+        values["train"]["lr"] = USUAL_RATES.get(str(optimizer), values["train"]["lr"])
+    given = {key for layer in written if layer.is_the_users for key in layer.values}
     if _are_vectors(values["data"]) and not given & _OF_SCALING:  # they may come at any scale
         values["network"] |= {"normalize_features": False, "standardize_features": True}
+    if isinstance(values["planned"], list) and "planned" not in given:
+        values["planned"] = [key for key in values["planned"] if key not in given]
     return values
+
+
+def _optimizer_of_the_rate(written: Sequence[Layer]) -> Any:
+    """The one that was in force where train.lr was last written. It suits no other."""
+    in_force = of_the_rate = None
+    for layer in written:
+        in_force = layer.values.get("train.optimizer", in_force)
+        if "train.lr" in layer.values:
+            of_the_rate = in_force
+    return of_the_rate
+
+
+def name_ignored(arguments: Sequence[str], configs: Sequence[Config]) -> None:
+    """The command's overrides that have no effect on any of these runs."""
+    ignored = set.intersection(*(config.ignored_keys() for config in configs))
+    given = dict.fromkeys(each.partition("=")[0].lstrip("+") for each in arguments)
+    if keys := [key for key in given if key in ignored]:
+        log.warning(
+            f"{' and '.join(keys)} {'have' if keys[1:] else 'has'} no effect here, given the head "
+            "and the other settings."
+        )
 
 
 def _are_vectors(data: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dndfnet.config.registry import BACKBONES, is_plugin_head
+from dndfnet.config.registry import is_plugin_backbone, is_plugin_head
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 from dndfnet.forest.tree import Tree
@@ -26,8 +26,7 @@ def check_plugins(config: Config, network: Network, classes: int) -> None:
         torch.default_generator.manual_seed(0)
         if is_plugin_head(config.head):
             _check_head(config, network.widths[-1], classes)
-        name = config.backbone.name
-        if name in BACKBONES.keys() - {"googlenet", "lenet"}:
+        if is_plugin_backbone(name := config.backbone.name):
             images = torch.randn(_IMAGES, 3, config.data.image_size, config.data.image_size)
             trained = build_backbone(config, config.backbone.pretrained)
             with torch.no_grad():

@@ -62,7 +62,7 @@ class FairSweep:
             if not any(_applies(key, head) for head in heads):
                 raise UserError(f"{key} is not of the {' or the '.join(heads)}. Leave it out.")
         # Other heads are another sweep, with a default folder of its own.
-        kind = "fair" if heads == _USUAL_HEADS else "_".join(["fair", *sorted(heads)])
+        kind = "fair" if sorted(heads) == _USUAL_HEADS else "_".join(["fair", *sorted(heads)])
         usual = {head: distinct(fixed, [[f"head={head}"]], kind)[0].config for head in heads}
         kept = _kept_settings(usual, fixed, axes)
         usual = {head: with_values(config, kept) for head, config in usual.items()}
@@ -104,7 +104,7 @@ def _heads(fixed: list[Override], listed: list[str]) -> list[str]:
         heads.append(_USUAL_HEADS[-1])
     if len(set(heads)) == 1:
         raise UserError("sweep=fair compares two or more different heads. Give them as head=A,B.")
-    return _USUAL_HEADS if set(heads) <= set(_USUAL_HEADS) else heads
+    return heads or _USUAL_HEADS
 
 
 def _seeds(fixed: list[Override], listed: list[str], count: int) -> list[int]:

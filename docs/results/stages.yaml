@@ -338,7 +338,8 @@ stages:
       - *stored
       - *tree
       - >-
-        data.root=THOUSAND data.holdout_per_class=10 forest.depth=15 forest.routing_cache_gib=6
-        train.micro_batch_size=2000 train.epochs=1300 train.eval_every=26
+        data.root=THOUSAND data.holdout_per_class=10 forest.depth=15 forest.routing_cache_gib=13
+        train.micro_batch_size=2000 train.epochs=1300 train.eval_every=26 train.max_steps=208
     trials:
       - ""
+      - split=val

@@ -141,6 +141,8 @@ def test_a_recipe_outside_the_package_builds_on_one_of_ours(recipe, flag):
         ("# @package _global_\nforest: {depth: 3", "my_recipe.yaml"),
         ("# @package _global_\ndefaults: [prob]", "experiment/prob"),
         ("# @package _global_\nforest: 3", "forest"),
+        ("# @package _global_\nhydra: {run: {dir: there}}", "cannot follow the hydra: section"),
+        ("# @package _global_\nhydra: {sweeper: {params: {seed: '1,2'}}}", "--multirun"),
     ],
 )
 def test_a_mistake_in_a_recipe_is_named(recipe, content, named):
@@ -281,3 +283,34 @@ def test_pythons_none_in_a_recipe_is_null(recipe):
     recipe.write_text(RECIPE + "data: {cache_dir: None}\ntrain: {clip_norm: None}")
     config = run_config([f"config_dir={recipe.parents[1]}", "experiment=my_recipe"])
     assert config.data.cache_dir is config.train.clip_norm is None
+
+
+@pytest.mark.parametrize(
+    ("base", "key", "value"),
+    [
+        ("demo", "train.optimizer", "adamw"),
+        ("paper", "train.optimizer", "lamb"),
+        ("finetune", "train.optimizer", "sgd"),
+        ("letter", "train.optimizer", "adamw"),
+        ("paper", "train.micro_batch_size", "20"),
+        ("paper", "train.epochs", "10"),
+        ("probe", "network.standardize_features", "false"),
+    ],
+)
+def test_a_value_means_the_same_in_a_recipe_and_in_a_command(recipe, base, key, value):
+    group, name = key.split(".")
+    recipe.write_text(
+        f"# @package _global_\ndefaults: [{base}, _self_]\n{group}: {{{name}: {value}}}"
+    )
+    np.savez("v.npz", **vector_arrays())
+    common = "data.root=v.npz", "run_dir=run"
+    written = run_config([f"config_dir={recipe.parents[1]}", "experiment=my_recipe", *common])
+    typed = run_config([f"experiment={base}", f"{key}={value}", *common])
+    assert written.model_dump() | {"experiment": base} == typed.model_dump()
+
+
+def test_a_recipes_rate_goes_with_the_recipes_optimizer(recipe):
+    recipe.write_text(RECIPE + "train: {optimizer: adamw, lr: 0.5}")
+    own = f"config_dir={recipe.parents[1]}", "experiment=my_recipe"
+    assert run_config(own).train.lr == run_config([*own, "train.optimizer=adamw"]).train.lr == 0.5
+    assert run_config([*own, "train.optimizer=sgd"]).train.lr == 0.05

@@ -130,3 +130,28 @@ def test_pythons_none_is_null():
     assert config.train.clip_norm is config.data.cache_dir is None
     swept = Grid.of(["experiment=paper", "train.clip_norm=None,2"]).configs
     assert [each.train.clip_norm for each in swept] == [None, 2]
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("head=softmax", "forest.trees and forest.depth have no effect"),
+        ("forest.scouts=3", "forest.scouts has no effect"),
+        ("train.step_factor=0.5", "train.step_factor has no effect"),
+        ("head=mlp", None),
+        ("--multirun head=forest,softmax", None),
+    ],
+)
+def test_an_override_without_effect_is_named(on_vectors, tmp_path, command, named):
+    said = succeed(
+        "train", *on_vectors, *command.split(), "train.max_steps=1", f"run_dir={tmp_path}/r"
+    )
+    assert named in said if named else "no effect" not in said
+
+
+def test_settings_without_effect_make_no_other_run(on_vectors, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    succeed("train", *on_vectors, "head=softmax", "forest.depth=3")
+    assert "already finished" in succeed("train", *on_vectors, "head=softmax", "forest.depth=5")
+    folders = {run_config(["head=mlp", f"forest.depth={depth}"]).run_dir for depth in (3, 5)}
+    assert len(folders) == 2

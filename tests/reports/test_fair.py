@@ -356,7 +356,7 @@ def third_head():
     ("given", "heads", "folder"),
     [
         ("forest", "forest softmax", "fair_demo"),
-        ("softmax,forest", "forest softmax", "fair_demo"),
+        ("softmax,forest", "softmax forest", "fair_demo"),
         ("third", "third softmax", "fair_softmax_third_demo"),
         ("softmax,third", "softmax third", "fair_softmax_third_demo"),
         ("third,forest", "third forest", "fair_forest_third_demo"),
