@@ -14,6 +14,8 @@ from dndfnet.config.training import TrainConfig
 from dndfnet.data.loading import Request
 from dndfnet.data.randomness import Purpose, generator
 
+LEAST_BATCH = 0.5  # as a share of train.batch_size
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -47,7 +49,7 @@ class Sampler:
         epoch, position = divmod(step, self.steps_per_epoch)
         size, order = self.config.batch_size, self.epoch(epoch)
         last_but_one = self.steps_per_epoch - 2
-        if 0 <= last_but_one <= position and 0 < self.images % size < size / 2:
+        if 0 <= last_but_one <= position and 0 < self.images % size < LEAST_BATCH * size:
             return np.array_split(order[last_but_one * size :], 2)[position - last_but_one]
         return order[position * size : (position + 1) * size]
 

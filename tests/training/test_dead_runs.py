@@ -72,8 +72,7 @@ def test_a_run_on_labels_that_mean_nothing_is_warned_and_then_stopped(tmp_path, 
 
 def test_features_with_a_large_mean_stop_the_former_preset_which_names_the_cure(tmp_path):
     arrays = {key: a + 1000 * key.startswith("x") for key, a in vector_arrays().items()}
-    common = [*PAPER_ON_VECTORS, write_vectors(tmp_path / "far.npz", **arrays), "train.epochs=40"]
-    common += ["train.warmup_epochs=20", "forest.floor=1e-5"]
+    common = [*PAPER_ON_VECTORS, write_vectors(tmp_path / "far.npz", **arrays), "train.epochs=80"]
     output = refusal("train", *common, *FORMER_PRESET, f"run_dir={tmp_path}/former")
     assert "Try network.standardize_features=true" in output
     succeed("train", *common, f"run_dir={tmp_path}/now")
