@@ -74,6 +74,12 @@ def _require_stored(
         )
     loaded.load_state_dict(trained.state_dict())
     ours, theirs = (_outputs(each, samples, what) for each in (trained, loaded))
+    torch.rand(1)  # the next call then draws other numbers, if it draws any
+    if not torch.allclose(ours, _outputs(trained, samples, what), equal_nan=True):
+        raise UserError(
+            f"{what} gives other outputs each time, so no score of it could be repeated. Draw "
+            "random numbers only while self.training is true, as nn.Dropout does."
+        )
     if not torch.allclose(ours, theirs, rtol=1e-5, atol=1e-6, equal_nan=True):
         lost = ", ".join(_differing(trained, loaded)) or "something that it uses"
         raise UserError(

@@ -74,6 +74,8 @@ def load_backbone(backbone: Backbone, path: Path, name: str) -> None:
         )
     model.load_state_dict(state | {key: weights[plain] for plain, key in keys.items()})
     unused = [key for key in weights if key not in state and key not in needed]
+    beside = (key for key in stored if not key.startswith(prefix))
+    unused += dict.fromkeys(".".join(key.split(".")[: prefix.count(".")]) + ".*" for key in beside)
     but = f", without its {_some(unused)}" if unused else ""
     log.info(f"The backbone starts from {path}{but}")
 

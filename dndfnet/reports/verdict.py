@@ -121,7 +121,7 @@ def on_unequal_classes(*sides: Side) -> str:
     if weak := [s.subject for s, test in zip(sides, tests, strict=True) if test.interval[1] >= 0]:
         answer = "the commonest class" if k == 1 else f"the {k} commonest classes"
         words += (
-            f"; {listing(weak)} {'are' if weak[1:] else 'is'} no better, beyond luck, than always "
+            f"; {listing(weak)} {'are' if weak[1:] else 'is'} not clearly better than always "
             f"naming {answer}, which has {100 * trivial.mean():.2f}% error"
         )
     return words

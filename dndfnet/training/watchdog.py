@@ -122,7 +122,8 @@ class Watchdog:
         if network.standardize_features or network.normalize_features:
             return (
                 "Check that the samples differ and that their labels are right; if so, try "
-                f"a tenth of train.lr={self.config.train.lr:g}, or more if the loss never moved."
+                f"train.lr={self.config.train.lr / 10:g}. If the loss hardly moved, try a higher "
+                "rate or more train.epochs instead."
             )
         return "Try network.standardize_features=true, and check the samples and their labels."
 

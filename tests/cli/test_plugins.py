@@ -209,6 +209,11 @@ class Centring(Linear):
         return self.linear(features - self.centre)
 
 
+class AlwaysDropping(Linear):
+    def forward(self, features):
+        return self.linear(torch.nn.functional.dropout(features, 0.2))
+
+
 class Softmax(Linear):
     def forward(self, features):
         return self.linear(features).softmax(1)
@@ -248,6 +253,7 @@ def training_of(head):
         (Unstored, "state_dict lacks mixing."),
         (InAList, "state_dict lacks layers."),
         (Centring, "state_dict lacks centre."),
+        (AlwaysDropping, "other outputs each time"),
         (Softmax, "gives probabilities"),
         (Sigmoid, "gives probabilities"),
         (Unreduced, "must be one number"),

@@ -149,7 +149,7 @@ def test_finetuning_a_file_at_the_backbones_own_rate(tmp_path, monkeypatch):
     assert "backbone.init_from takes" in refusal("train", *common, "init_from=mine.pth")
     common += ["backbone.init_from=mine.pth", "train.warmup_epochs=0", "train.lr=0.01"]
     said = succeed("train", *common, "backbone.lr_multiplier=0.1")
-    assert "takes state_dict.*, and not ema.*" in said and "without its fc.weight, fc.bias" in said
+    assert "takes state_dict.*, and not ema.*" in said and "its fc.weight, fc.bias, ema.*" in said
     first = dndfnet.train(*common, "backbone.lr_multiplier=0.1")
     trained = final_tensors(first)
     assert not trained["network/backbone.model.bn1.running_mean"].any()
