@@ -10,8 +10,7 @@ from dndfnet.config.base import Settings
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.model import EnsembleConfig, MlpConfig
 from dndfnet.config.run import Config, flatten
-from dndfnet.config.study import StudyConfig
-from dndfnet.config.sweep import FairConfig
+from dndfnet.config.study import FairConfig, StudyConfig
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 _INTRODUCTION = """\
@@ -24,6 +23,14 @@ command differs from these tables in a few settings.
 
 `make settings` writes this page from the declarations in `dndfnet/config`.
 """
+_USUAL = {
+    *("experiment", "run_dir", "seed", "precision", "head", "evaluate", "backbone.name"),
+    *("data.root", "data.image_size", "data.first_classes", "data.holdout_per_class"),
+    *("forest.trees", "forest.depth", "forest.lr_multiplier", "forest.max_norm"),
+    *("softmax.lr_multiplier", "train.epochs", "train.batch_size", "train.micro_batch_size"),
+    *("train.lr", "study.gpu_hours"),
+}
+_HEADING = ["| Override | Default | Values | What it does |", "|---|---|---|---|"]
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _KINDS = {"integer": "whole number", "boolean": "true, false", "string": "text"}
 
@@ -36,10 +43,12 @@ def text() -> str:
             sections[f"`{name}`"] = kind, f"{name}."
     sections |= {"`sweep=fair`": (FairConfig, "sweep."), "A study": (StudyConfig, "study.")}
     sections["`eval.py`"] = EvalConfig, ""
+    tables = {title: [*_rows(kind, prefix)] for title, (kind, prefix) in sections.items()}
+    of_training = (row for rows in [*tables.values()][:-1] for row in rows)
+    usual = [row for row in of_training if row.split("`")[1] in _USUAL]
     lines = [_INTRODUCTION]
-    for title, (kind, prefix) in sections.items():
-        lines += [f"## {title}\n", "| Setting | Default | Values | Meaning |", "|---|---|---|---|"]
-        lines += [*_rows(kind, prefix), ""]
+    for title, rows in ({"The settings that people change most": usual} | tables).items():
+        lines += [f"## {title}\n", *_HEADING, *rows, ""]
     return "\n".join(lines)
 
 
@@ -47,7 +56,9 @@ def _rows(kind: type[Settings], prefix: str) -> Iterator[str]:
     for name, schema in kind.model_json_schema()["properties"].items():
         if "new" in schema:
             meaning = kind.model_fields[name].description
-            for key, default in flatten({name: schema["new"]}, prefix).items():
+            for key, default in (
+                flatten({name: schema["new"]}, prefix) or {prefix + name: None}
+            ).items():
                 yield f"| `{key}` | {_spelt(default)} | {_values(schema)} | {meaning} |"
 
 
@@ -69,7 +80,9 @@ def _values(schema: dict[str, Any]) -> str:
         count = f"{least} to {most}" if most else f"at least {least}" if least else "any length"
         return f"list of {most if least == most else count}: {_values(schema['items'])}"
     bounds = " and ".join(f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if key in schema)
-    return "as in training" if kind == "object" else f"{_KINDS.get(kind, kind)} {bounds}".strip()
+    if kind == "object":
+        return "text" if isinstance(schema["additionalProperties"], dict) else "as in training"
+    return f"{_KINDS.get(kind, kind)} {bounds}".strip()
 
 
 if __name__ == "__main__":

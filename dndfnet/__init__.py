@@ -10,13 +10,24 @@ if TYPE_CHECKING:
     from dndfnet.config.registry import register_backbone, register_head
     from dndfnet.forest.forest import Forest
     from dndfnet.inference.exported import load
+    from dndfnet.models.forest_head import ForestHead
     from dndfnet.models.heads import Head
 
-__all__ = ["Forest", "Head", "evaluate", "load", "register_backbone", "register_head", "train"]
+__all__ = [
+    "Forest",
+    "ForestHead",
+    "Head",
+    "evaluate",
+    "load",
+    "register_backbone",
+    "register_head",
+    "train",
+]
 
 # Loaded on first use, so that the commands can refuse bad input before torch is imported.
 _HOMES = {
     "Forest": "dndfnet.forest.forest",
+    "ForestHead": "dndfnet.models.forest_head",
     "Head": "dndfnet.models.heads",
     "evaluate": "dndfnet.api",
     "load": "dndfnet.inference.exported",

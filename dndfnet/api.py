@@ -1,32 +1,30 @@
-"""The one dispatch between a run, a grid, a fair sweep and a study, for programs and commands.
+"""Training and scoring, for programs and commands. One run passes through no code for several.
 
 Whatever needs torch is imported late, so that a bad setting is refused without waiting for it.
 """
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dndfnet import outages
 from dndfnet.config.evaluation import MAX_RUNS, EvalConfig
-from dndfnet.config.overrides import without_flags
-from dndfnet.config.run import Config
+from dndfnet.config.run import Config, flatten
 from dndfnet.errors import UserError
-from dndfnet.launch.settings import eval_config, name_ignored, run_config
+from dndfnet.launch.settings import STUDY_FILE, eval_config, is_a_study, name_ignored, run_config
 from dndfnet.runtime.console import messages_on_console
+from dndfnet.runtime.run_dir import runs_in
 from dndfnet.runtime.signals import interrupt_as_stop
-from dndfnet.studies.fair import FairSweep, is_fair
-from dndfnet.studies.grid import WHOLE, Grid
-from dndfnet.studies.staged.study import StagedStudy, is_staged
+
+if TYPE_CHECKING:
+    from dndfnet.studies.study import Study
 
 Run = str | PathLike[str]
-Study = Grid | FairSweep | StagedStudy
 
-MULTIRUN = {"--multirun", "-m"}
 _EVAL_TIMEOUT_MINUTES = 120
 
 
@@ -36,12 +34,14 @@ def train(*overrides: str) -> Path:
     For a sweep or a study, that is the folder of all its runs. An interrupt saves the run after
     the present step and then raises KeyboardInterrupt. The same call continues it.
     """
-    study = study_of(overrides)
-    with _called_from_python(study.config.device), interrupt_as_stop() as stop:
-        name_ignored_overrides(overrides, study)
-        if not train_study(study, stop):
-            raise KeyboardInterrupt(f"{study.folder} is saved, and the same call continues it.")
-    return study.folder
+    wanted = compose(overrides)
+    config = wanted if isinstance(wanted, Config) else wanted.config
+    folder = Path(wanted.run_dir) if isinstance(wanted, Config) else wanted.folder
+    with _called_from_python(config.device), interrupt_as_stop() as stop:
+        name_ignored_overrides(overrides, wanted)
+        if not carry_out(wanted, overrides, stop):
+            raise KeyboardInterrupt(f"{folder} is saved, and the same call continues it.")
+    return folder
 
 
 def evaluate(run: Run | Sequence[Run], *overrides: str) -> dict[str, Any]:
@@ -55,82 +55,70 @@ def evaluate(run: Run | Sequence[Run], *overrides: str) -> dict[str, Any]:
         return json.loads((score(settings) / "report.json").read_bytes())
 
 
-def study_of(arguments: Sequence[str], part: slice = WHOLE) -> Study:
-    """`part` is this job's share of the runs."""
-    overrides = [each for each in without_flags(arguments) if each not in MULTIRUN]
-    if is_staged(overrides):
-        return StagedStudy.of(overrides)
-    if is_fair(overrides):
-        return FairSweep.of(overrides, part)
-    if MULTIRUN & set(arguments):
-        return Grid.of(overrides, part)
-    config = run_config(overrides)
-    return Grid(Path(config.run_dir), [config][part])
+def compose(arguments: Sequence[str]) -> "Config | Study":
+    if not is_a_study(arguments):
+        return run_config(arguments)
+    from dndfnet.studies.opening import study_of
+
+    return study_of(arguments)
 
 
-def configs_of(study: Study) -> list[Config]:
-    """This job's runs. A fair sweep's winners, and so their further seeds, are not yet known."""
-    if isinstance(study, Grid):
-        return study.configs
-    if isinstance(study, StagedStudy):
-        study.check()
-        trained = (name for name, each in study.file.stages.items() if each.kind == "train")
-        return [config for name in trained for config in study.configs(name)]
-    from dndfnet.studies.trials import holdout_of, trials_of
-
-    holdout = {}
-    with suppress(UserError):  # the data may be out of this node's reach
-        holdout = holdout_of(study)
-    return [config for own in trials_of(study, holdout).values() for config in own][study.part]
-
-
-def name_ignored_overrides(arguments: Sequence[str], study: Study) -> None:
-    if isinstance(study, FairSweep):  # whose hold-out need not be read for this
-        configs = [each.config for grid in study.grids.values() for each in grid]
+def name_ignored_overrides(arguments: Sequence[str], wanted: "Config | Study") -> None:
+    if isinstance(wanted, Config):
+        name_ignored(arguments, [wanted])
     else:
-        configs = configs_of(study)
-    if configs:
-        name_ignored(arguments, configs)
+        name_ignored(arguments, [c for name in wanted.file.stages for c in wanted.configs(name)])
 
 
-def train_study(study: Study, stop: Event) -> bool:
-    """False if it was stopped before this job's share was done."""
+def carry_out(
+    wanted: "Config | Study",
+    command: Sequence[str],
+    stop: Event,
+    part: slice = slice(None),
+    stage: str | None = None,
+) -> bool:
+    """False if it was stopped. A Slurm job has a `part` of a study's runs, or of one `stage`'s."""
+    from dndfnet.launch.running import say_how_to_score, train_and_evaluate
     from dndfnet.runtime.distributed import join_ranks
-    from dndfnet.studies.training import train_fairly, train_grid
 
-    if isinstance(study, Grid) and not study.configs:  # an array may have more jobs than runs
-        return True
-    with join_ranks(study.config.device, study.config.cluster.timeout_minutes) as ranks:
-        if isinstance(study, Grid):
-            return train_grid(study, ranks, stop)
-        if isinstance(study, FairSweep):
-            return train_fairly(study, ranks, stop)
-        from dndfnet.studies.staged.running import run_study  # which needs matplotlib
+    config = wanted if isinstance(wanted, Config) else wanted.config
+    needs_no_gpu = stage and not (isinstance(wanted, Config) or wanted.gpus(stage))
+    device = "cpu" if needs_no_gpu else config.device
+    with join_ranks(device, config.cluster.timeout_minutes, command) as ranks:
+        if isinstance(wanted, Config):
+            place = ranks.on_first(lambda: config.run_dir)  # a name may have the time in it
+            config = config.model_copy(update={"run_dir": place})
+            is_done = train_and_evaluate(config, ranks, stop)
+            if is_done and not config.evaluate:
+                say_how_to_score(config.run_dir)
+            return is_done
+        from dndfnet.studies.runner import run_job, run_study
 
-        return run_study(study, ranks, stop)
+        if stage:
+            return run_job(wanted, stage, ranks, stop, part)
+        return run_study(wanted, ranks, stop, part)
 
 
 def score(settings: EvalConfig) -> Path:
     """Gives the folder of the report."""
-    from dndfnet.launch.evaluating import evaluate_runs, runs_in
+    from dndfnet.launch.evaluating import evaluate_runs
     from dndfnet.reports.folder import ReportFolder
     from dndfnet.runtime.distributed import join_ranks
-    from dndfnet.studies.scoring import evaluate_fair, evaluate_grid
-    from dndfnet.studies.staged.report import evaluate_study
-    from dndfnet.studies.sweep_dir import SweepDir
 
-    with join_ranks(settings.device, _EVAL_TIMEOUT_MINUTES) as ranks:
+    command = [f"{key}={value}" for key, value in flatten(settings.model_dump()).items()]
+    with join_ranks(settings.device, _EVAL_TIMEOUT_MINUTES, command) as ranks:
         if settings.out:
             ranks.on_first(ReportFolder(Path(settings.out), settings.overwrite).require_free)
-        if not settings.timm and len(settings.run) == 1:
-            folder = Path(settings.run[0])
-            if study := ranks.on_first(lambda: StagedStudy.open(folder)):
-                return evaluate_study(study, settings, ranks)
-            if sweep := ranks.on_first(lambda: SweepDir.open(folder)):
-                return evaluate_fair(sweep, settings, ranks)
-            if runs_in(folder):
-                return evaluate_grid(folder, settings, ranks)
-        return evaluate_runs(settings, ranks)
+        folder = Path(settings.run[0])
+        has_several = (folder / STUDY_FILE).exists() or (folder / "sweep.json").exists()
+        if settings.timm or settings.run[1:] or not (has_several or runs_in(folder)):
+            return evaluate_runs(settings, ranks)
+        from dndfnet.studies.opening import open_study
+        from dndfnet.studies.reporting import evaluate_study
+
+        study = ranks.on_first(lambda: open_study(folder))
+        assert study
+        return evaluate_study(study, settings, ranks)
 
 
 @contextmanager

@@ -9,6 +9,10 @@ class FailedToLearn(UserError):
     """A run diverged or died. In a search that is a trial's result, and not a fault."""
 
 
+class NotLearning(FailedToLearn):
+    """It has not diverged, but has no gradient or stays at chance."""
+
+
 class LoadingFailed(UserError):
     """Samples could not be loaded, through no fault of theirs. Nothing may be made of the rest."""
 

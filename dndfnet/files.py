@@ -1,6 +1,10 @@
-"""Writing files so that a crash, a full disk or a second writer never leaves half of one."""
+"""Reading and writing files. Outages are waited out here.
+
+A crash, a full disk or a second writer never leaves half of a file.
+"""
 
 import fcntl
+import hashlib
 import json
 import math
 import os
@@ -13,9 +17,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import TIMEOUT_MAX, Lock
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from dndfnet import outages
+
+T = TypeVar("T")
 
 PARTIAL_SUFFIX = ".partial"
 _PARTIAL = re.compile(r"\..+\.\w+\.(?P<process>\d{1,9})(@(?P<host>\w{8}))?\.partial")
@@ -114,6 +120,24 @@ def replacing_path(path: Path) -> Iterator[Path]:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     with replacing_path(path) as partial, partial.open("wb") as file:
         yield file
+
+
+def read_bytes(path: Path) -> bytes:
+    return outages.reading(path.read_bytes, path)
+
+
+def read_file(path: Path, read: Callable[[IO[bytes]], T]) -> T:
+    """`read` is called again if an outage cuts it short."""
+
+    def attempt() -> T:
+        with path.open("rb") as file:
+            return read(file)
+
+    return outages.reading(attempt, path)
+
+
+def checksum(path: Path) -> str:
+    return read_file(path, lambda file: hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
 
 
 def write_file(path: Path, write: Callable[[IO[bytes]], object]) -> None:

@@ -13,7 +13,7 @@ from typing import IO
 
 from dndfnet import outages
 from dndfnet.errors import UserError
-from dndfnet.files import replacing_path, write_bytes
+from dndfnet.files import checksum, read_bytes, replacing_path, write_bytes
 
 
 class InTheWay(UserError):
@@ -33,8 +33,8 @@ class Output:
     def owns(self, path: Path) -> bool:
         if not (path.is_file() and self.receipt.exists()):
             return False
-        listed = outages.reading(self.receipt.read_bytes, self.receipt)
-        return self._line(path, "") in listed and self._line(path, _checksum(path)) in listed
+        listed = read_bytes(self.receipt)
+        return self._line(path, "") in listed and self._line(path, checksum(path)) in listed
 
     def require_free(self, *paths: Path) -> None:
         for path in paths or [self.path]:
@@ -42,7 +42,7 @@ class Output:
                 raise InTheWay(path)
 
     def adopt(self, paths: Iterable[Path]) -> None:
-        self._note({path: _checksum(path) for path in paths if path.is_file()})
+        self._note({path: checksum(path) for path in paths if path.is_file()})
 
     def write(self, contents: Mapping[Path, bytes]) -> None:
         """In this order, and none of them if one is in the way."""
@@ -57,7 +57,7 @@ class Output:
         with replacing_path(self.path) as partial:
             with partial.open("wb") as file:
                 yield file
-            self._note({self.path: _checksum(partial)})
+            self._note({self.path: checksum(partial)})
 
     def _note(self, checksums: Mapping[Path, str]) -> None:
         """It only grows, and ahead of the files, so a kill or a second writer disowns nothing."""
@@ -72,13 +72,5 @@ class Output:
 
         outages.writing(append, self.receipt)
 
-    def _line(self, path: Path, checksum: str) -> bytes:
-        return os.fsencode(f"{checksum}  {path.relative_to(self.path.parent)}\n")
-
-
-def _checksum(path: Path) -> str:
-    def read() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    return outages.reading(read, path)
+    def _line(self, path: Path, digest: str) -> bytes:
+        return os.fsencode(f"{digest}  {path.relative_to(self.path.parent)}\n")

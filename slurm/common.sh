@@ -163,6 +163,11 @@ run_ranks() {
     stalls_file=.slurm-$job.stalls
     stalls=$(cat "$stalls_file" 2>/dev/null)
     rm -f "$stalls_file"
+    # ${now:…} in a setting stays the time of the job's first start.
+    local first_start=.slurm-$job.start
+    ((${SLURM_RESTART_COUNT:-0})) || date +%s 2>/dev/null >"$first_start"
+    DNDFNET_FIRST_START=$(cat "$first_start" 2>/dev/null)
+    export DNDFNET_FIRST_START
     { notes=$(mktemp -d 2>/dev/null || mktemp -d -p /tmp) && mkfifo "$notes/errors"; } || exit
     trap 'rm -rf "$notes"' EXIT
     # Slurm is ending the job. Stay while the ranks save. If the time ran out in the middle of a
@@ -182,6 +187,7 @@ run_ranks() {
     fi
     # The ranks also stop for scancel and for Slurm's own requeues, which end the RUNNING state.
     if ((status)) && [[ ! -e $notes/failed ]] && job_has RUNNING; then requeue; fi
+    [[ $status == 0 || -e $notes/failed ]] && rm -f "$first_start"
     exit "$status"
 }
 

@@ -18,6 +18,5 @@ done
 defaults=()
 if [[ $named || ! -e $stored ]]; then # a study that exists has its own file and data
     defaults=(study=table2 ${DNDFNET_DATA:+"data.root=$DNDFNET_DATA"})
-    [[ ${DNDFNET_STAGE_DIR-} ]] && defaults+=("data.stage_dir=$DNDFNET_STAGE_DIR")
 fi
 exec "$python" "$checkout/train.py" --submit="$checkout/slurm" "${defaults[@]}" "$@"

@@ -14,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dndfnet.reports import figures, sweep_figures
+from dndfnet.reports import figures, row_figures
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -177,7 +177,7 @@ def drawn_figures():
 
     with (
         mock.patch.object(figures, "picture", keep),
-        mock.patch.object(sweep_figures, "picture", keep),
+        mock.patch.object(row_figures, "picture", keep),
     ):
         yield drawn
 

@@ -7,8 +7,8 @@ import torch
 from numba.core.registry import cpu_target
 
 import dndfnet.forest.kernels.cpu
-import dndfnet.studies.scoring
-import dndfnet.studies.training  # noqa: F401
+import dndfnet.studies.reporting
+import dndfnet.studies.runner  # noqa: F401
 import tests.processes  # noqa: F401
 from dndfnet.launch.settings import run_config
 

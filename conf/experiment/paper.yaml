@@ -4,7 +4,7 @@
 experiment: paper
 head: forest # published [P]
 precision: float32 # assumed [A]
-planned: [train.micro_batch_size, forest.routing_cache_gib] # assumed [A]; does not change the result
+planned: [train.micro_batch_size, train.kept_samples, forest.routing_cache_gib] # assumed [A]; does not change the result
 data:
   image_size: 100 # assumed [A]; published for the baseline only [S]
   train_crop: resize # published [P]: no augmentation

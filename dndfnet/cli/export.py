@@ -52,7 +52,7 @@ def _work(arguments: Sequence[str]) -> None:
 
     from dndfnet.inference.exported import export
     from dndfnet.inference.saved_run import SavedRun
-    from dndfnet.studies.sweep_dir import refuse_a_sweep
+    from dndfnet.studies.search import refuse_a_sweep
 
     refuse_a_sweep(run := Path(options.run).expanduser())
     saved = SavedRun.open(run, options.checkpoint)

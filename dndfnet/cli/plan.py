@@ -25,13 +25,12 @@ from pydantic import AfterValidator, PositiveInt
 from dndfnet import api
 from dndfnet.cli.command import run_command
 from dndfnet.config.base import Settings
+from dndfnet.config.cards import CARDS, known_card
 from dndfnet.config.overrides import take_own
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
-from dndfnet.launch.settings import name_ignored, run_config
-from dndfnet.planning.cards import CARDS, known_card
-from dndfnet.studies.fair import is_fair
-from dndfnet.studies.staged.study import StagedStudy, is_staged
+from dndfnet.launch.settings import is_a_study, name_ignored, names_a_study_file, run_config
+from dndfnet.studies.opening import study_of
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ def main() -> None:
 def _work(arguments: Sequence[str]) -> int:
     own, overrides = take_own(arguments, _Options.model_fields)
     options = checked(_Options, own)
-    if api.MULTIRUN & {*overrides} or is_fair(overrides) or is_staged(overrides):
+    if is_a_study(overrides):
         return _several(overrides, options)
     name_ignored(overrides, [config := run_config(overrides)])
     # Imported late, so that a bad setting is refused without waiting for torch.
@@ -75,20 +74,16 @@ def _work(arguments: Sequence[str]) -> int:
 def _several(overrides: Sequence[str], options: _Options) -> int:
     if options.trial:
         raise UserError("trial=true times one run. Leave it out, or plan one of the runs.")
-    if is_staged(overrides):
-        if "ranks" in options.model_fields_set:
-            raise UserError("Each stage has its own ranks. study.gpus=N limits them.")
-        overrides = [*overrides, *([f"card={options.card}"] if options.card else [])]
-    api.name_ignored_overrides(overrides, study := api.study_of(overrides))
-    from dndfnet.studies.costs import sweep_plan  # these need torch
-    from dndfnet.studies.staged.budget import Budget
+    has_stages = names_a_study_file(overrides)
+    if has_stages and "ranks" in options.model_fields_set:
+        raise UserError("Each stage has its own ranks. study.gpus=N sets them.")
+    study = study_of([*overrides, *([f"card={options.card}"] if options.card else [])])
+    api.name_ignored_overrides(overrides, study)
+    from dndfnet.studies.plan import Planner  # which needs torch
 
-    if isinstance(study, StagedStudy):
-        study.check()
-        plan, faults = (budget := Budget(study)).plan(), [*budget.faults()]
-    else:
-        plan, faults = sweep_plan(study, options.ranks, options.card)
-    log.info("\n".join([plan.text(), plan.note, *faults]))
+    planner = Planner(study, None if has_stages else options.ranks)
+    faults = [*planner.faults(budget := planner.budget())]
+    log.info("\n".join([planner.text(budget), *faults]))
     return int(bool(faults))
 
 

@@ -92,7 +92,7 @@ def _predict(
     from dndfnet.launch.predicting import predict
     from dndfnet.reports.explanations import explanations_page
     from dndfnet.runtime.device import choose_device, prepare
-    from dndfnet.studies.sweep_dir import refuse_a_sweep
+    from dndfnet.studies.search import refuse_a_sweep
 
     refuse_a_sweep(Path(source))
     images = image_files(places)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dndfnet.cli.command import run_command
 from dndfnet.errors import UserError
-from dndfnet.studies.overview import overview
+from dndfnet.studies.status import overview
 
 log = logging.getLogger(__name__)
 

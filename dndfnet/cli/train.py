@@ -22,15 +22,19 @@ letter and mnist.
   --config-dir DIR   also look in DIR/experiment/ and DIR/study/
 """
 
+import os
 import re
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import yaml
 
 from dndfnet import api
 from dndfnet.cli.command import STOPPED, run_command
+from dndfnet.config.run import Config
 from dndfnet.errors import UserError
+from dndfnet.launch.settings import MULTIRUN
 from dndfnet.runtime.signals import listen_for_stop
 
 
@@ -39,35 +43,44 @@ def main() -> None:
 
 
 def _work(arguments: Sequence[str]) -> int:
-    flags = [each for each in arguments if each.startswith("-") and each not in api.MULTIRUN]
+    flags = [each for each in arguments if each.startswith("-") and each not in MULTIRUN]
     values = dict(flag.partition("=")[::2] for flag in flags)
+    # Hydra's own spelling is `--cfg job`.
+    overrides = [each for each in arguments if each not in (*flags, "job")]
     if "--submit" in values:  # from slurm/reproduce.sh, with its folder and then sbatch's flags
-        from dndfnet.studies.staged.submitting import submit
+        environment = dict(os.environ)
+        from dndfnet.studies.submitting import submit
 
-        submit([each for each in arguments if each not in flags], values["--submit"], flags[1:])
+        submit(overrides, values["--submit"], flags[1:], environment)
         return 0
     stop = listen_for_stop()  # first of all: Slurm's warning would otherwise kill a starting rank
-    # Hydra's own spelling is `--cfg job`.
-    study = api.study_of([each for each in arguments if each not in (*flags, "job")], _part(flags))
-    if set(flags) <= {"--check"}:  # a part's runs do not show what the others use
-        api.name_ignored_overrides(arguments, study)
+    part, stage = _part(flags), values.get("--stage")
+    wanted = api.compose(overrides + ["--multirun"] * ("--part" in values))
+    if stage and (isinstance(wanted, Config) or stage not in wanted.file.stages):
+        raise UserError(f"Give the run_dir of a study that has begun and has a stage {stage}.")
+    if set(flags) <= {"--check"}:  # the jobs of an array would all repeat it
+        api.name_ignored_overrides(arguments, wanted)
     if "--cfg" in flags:
-        settings = [config.model_dump(mode="json") for config in api.configs_of(study)]
+        settings = [config.model_dump(mode="json") for config in _runs(wanted)[part]]
         yaml.safe_dump_all(settings, sys.stdout, sort_keys=False, allow_unicode=True)
     elif "--check" in flags:
         from dndfnet.runtime.distributed import join_ranks
         from dndfnet.training.check import check
 
-        for config in api.configs_of(study)[:1]:
-            with join_ranks(config.device, config.cluster.timeout_minutes) as ranks:
+        for config in _runs(wanted)[part][:1]:
+            with join_ranks(config.device, config.cluster.timeout_minutes, arguments) as ranks:
                 check(config, ranks, stop)
-    elif "--stage" in values:
-        from dndfnet.studies.staged.running import run_job
-
-        return 0 if run_job(study.folder, values["--stage"], _part(flags), stop) else STOPPED
-    elif not api.train_study(study, stop):
+    elif not api.carry_out(wanted, arguments, stop, part, stage):
         return STOPPED
     return 0
+
+
+def _runs(wanted: Any) -> list[Config]:
+    if isinstance(wanted, Config):
+        return [wanted]
+    from dndfnet.studies.opening import listed_runs
+
+    return listed_runs(wanted)
 
 
 def _part(flags: Sequence[str]) -> slice:

@@ -15,6 +15,7 @@ When = Callable[[Any], object]  # given all of a run's settings
 @dataclass(frozen=True)
 class Declaration:
     default: Any  # `...` if it is derived, and cannot be typed
+    meaning: str
     role: Role = "identity"
     when: When | None = None
 
@@ -26,7 +27,6 @@ class Declaration:
 def setting(
     default: Any,
     meaning: str,
-    formerly: Any = ...,
     *,
     role: Role = "identity",
     when: When | None = None,
@@ -34,16 +34,16 @@ def setting(
 ) -> Any:
     """Declare a setting. `default` is what a new run has, unless a preset or an override differs.
 
-    `when` says whether it has an effect, if that depends on other settings. Checkpoints store
-    their settings, so one that is added after a release needs the value that it `formerly` had.
+    `when` says whether it has an effect, if that depends on other settings. Runs store their
+    settings, so one that is added after a release also goes into `formats.FORMER_SETTINGS`.
     """
-    declaration = Declaration(default, role, when)
-    return Field(formerly, description=meaning, json_schema_extra=declaration, **limits)
+    declaration = Declaration(default, meaning, role, when)
+    return Field(description=meaning, json_schema_extra=declaration, **limits)
 
 
 def derived(value: Any, role: Role = "identity") -> Any:
     """Declare what dndfnet works out, and stores among the settings."""
-    return Field(value, json_schema_extra=Declaration(..., role))
+    return Field(value, json_schema_extra=Declaration(..., "", role))
 
 
 class Settings(BaseModel):

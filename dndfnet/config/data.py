@@ -9,77 +9,121 @@ from dndfnet.config.base import Settings, derived, setting
 Place = Annotated[str, Field(min_length=1)] | None
 
 PATH_KEYS = ("root", "val_root", "cache_dir", "stage_dir")
-# Images that the first releases left out, and that their runs must go on without.
-LATER_SUFFIXES = (
-    *("jfif", "jpe", "mpo", "apng", "gif", "avif", "jp2", "j2k"),
-    *("pbm", "pnm", "pfm", "qoi", "pcx", "tga"),
-)
 
 
 class DataConfig(Settings):
     root: Place = setting(
-        None, "The data set's folder, a pack, or an .npz of vectors", role="operational"
+        None,
+        "The data: a folder of images, a pack, or an .npz file of vectors.",
+        role="operational",
     )
     val_root: Place = setting(
-        None, "The validation samples, if they are not under root", role="operational"
+        None, "The validation samples. Give it if they are not under data.root.", role="operational"
     )
     builtin: Literal["digits", "letter", "mnist"] | None = setting(
-        None, "digits serves while root is null; letter and mnist say how root is read"
+        None,
+        "A data set with a format of its own. digits needs no data.root; letter and mnist read it.",
     )
 
-    image_size: int = setting(100, "The side of the network's square input", ge=28, le=1024)
+    image_size: int = setting(
+        100,
+        "The side of the network's square input, in pixels. The cost grows with its square.",
+        ge=28,
+        le=1024,
+    )
     train_crop: Literal["resize", "center", "random", "window"] = setting(
-        "resize", "The picture squashed, its centre, a random resized crop, or a window of squash"
+        "resize",
+        "How a training picture is made square: squashed (resize), cut at its centre, cut and "
+        "resized at random, or a random window of a squashed picture.",
     )
     eval_crop: Literal["resize", "center", "squash", "border"] = setting(
-        "resize", "The same for scoring; squash and border are timm's"
+        "resize",
+        "How a scored picture is made square. squash and border match some of timm's models.",
     )
     crop_fraction: float = setting(
-        0.875, "The share of the shorter side that a centre crop keeps", ge=0.25, le=1.5
+        0.875, "The share of the shorter side that a centre crop keeps.", ge=0.25, le=1.5
     )
     min_crop_area: float = setting(
         0.08,
-        "The least area of a random crop",
+        "The least share of the picture that a random crop keeps. Lower it for stronger "
+        "augmentation.",
         gt=0,
         le=1,
         when=lambda c: c.data.train_crop == "random",
     )
     interpolation: Literal["bilinear", "bicubic"] = setting(
-        "bilinear", "The filter that resizes images"
+        "bilinear", "The filter that resizes images. Match it to a pretrained backbone's."
     )
-    flip: bool = setting(False, "Mirror half of the training images")
-    as_viewed: bool = setting(True, "Upright by EXIF, with transparency over white", formerly=False)
+    flip: bool = setting(
+        False, "Mirrors half of the training images. Turn it on if a run overfits."
+    )
+    as_viewed: bool = setting(
+        True,
+        "Turns pictures upright by their EXIF tags, and puts white behind transparency. "
+        "ImageNet's published errors do neither.",
+    )
     fill: tuple[int, int, int] = derived((124, 116, 104), "operational")  # timm's, for `border`
 
-    first_classes: int | None = setting(None, "Keep the first N classes in sorted order", ge=2)
-    classes: tuple[str, ...] | None = setting(
-        None, "Or keep these, given as [a,b] or as a file with one a line", min_length=2
+    first_classes: int | None = setting(
+        None, "Keeps only the first N classes in sorted order, for a smaller problem.", ge=2
     )
-    train_per_class: PositiveInt | None = setting(None, "Keep at most N training samples a class")
-    val_per_class: PositiveInt | None = setting(None, "Keep at most N validation samples a class")
-    holdout_per_class: int = setting(0, "Set N training samples a class aside for tuning", ge=0)
+    classes: tuple[str, ...] | None = setting(
+        None,
+        "Keeps only these classes, given as [a,b] or as a file with one on each line.",
+        min_length=2,
+    )
+    train_per_class: PositiveInt | None = setting(
+        None, "Keeps at most N training samples of each class, after any hold-out."
+    )
+    val_per_class: PositiveInt | None = setting(
+        None, "Keeps at most N validation samples of each class."
+    )
+    holdout_per_class: int = setting(
+        0,
+        "Sets N training samples of each class aside, and scores those during training. Give it "
+        "whenever you tune.",
+        ge=0,
+    )
     holdout_share: float | None = setting(
-        None, "But at most this share of each class", formerly=None, gt=0, le=0.5
+        None,
+        "Limits the hold-out to this share of each class. It protects small classes.",
+        gt=0,
+        le=0.5,
     )
     skip_suffixes: tuple[str, ...] = setting(
-        [], "Kinds of image to leave out, as in [gif]", formerly=LATER_SUFFIXES, role="operational"
+        [], "Kinds of image file to leave out, as in [gif].", role="operational"
     )
 
     loader: Literal["torch", "dali"] = setting(
-        "torch", "What decodes the images", role="operational"
+        "torch",
+        "What decodes the images. dali can use the GPU, and needs NVIDIA DALI.",
+        role="operational",
     )
     workers: int = setting(
-        4, "Decoding processes a rank, or DALI's threads", ge=0, le=256, role="operational"
+        4,
+        "The decoding processes of each rank, or DALI's threads. Raise it if loading takes much "
+        "of a step.",
+        ge=0,
+        le=256,
+        role="operational",
     )
     max_unreadable: int = setting(
-        100, "Unreadable images to skip in an epoch", ge=0, role="operational"
+        100,
+        "How many unreadable images an epoch may skip before the run stops.",
+        ge=0,
+        role="operational",
     )
     cache_dir: Place = setting(
         None,
-        "Where indexes and features are kept; null is the user's cache folder",
+        "Where indexes and stored features are kept. By default it is your cache folder; on a "
+        "cluster, choose one that all nodes see.",
         role="operational",
     )
-    stage_dir: Place = setting(None, "A folder on each node to copy a pack to", role="operational")
+    stage_dir: Place = setting(
+        None,
+        "A folder on each node to copy a pack to. Give it if the shared file system is slow.",
+        role="operational",
+    )
 
     @model_validator(mode="after")
     def _one_choice_of_classes(self) -> Self:

@@ -28,30 +28,51 @@ Paths = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(max_length=MA
 
 class EvalConfig(Settings):
     run: Paths = setting(
-        "runs/demo", "A run, a checkpoint, a sweep, or [A,B,C] for an ensemble", min_length=1
+        "runs/demo",
+        "What to score: a run, a checkpoint, a sweep, a study, or [A,B,C] for an ensemble.",
+        min_length=1,
     )
-    baseline: Paths = setting(None, "A run, [A,B,C] or a sweep over seeds, to compare with")
-    timm: str | None = setting(None, "Score this pretrained timm classifier instead of a run")
-    checkpoint: PositiveInt | None = setting(None, "The step to score; null is the newest")
-    crops: Literal[1, 10] = setting(1, "Crops to average for each image")
-    paths: PositiveInt | None = setting(None, "Paths to follow in each tree; null is all")
-    temperature: Temperature = setting(1.0, "Splits predict with σ(f / this); above 1 is softer")
+    baseline: Paths = setting(
+        None, "What to compare it with: a run, [A,B,C], or a sweep over seeds."
+    )
+    timm: str | None = setting(
+        None, "Scores this pretrained timm classifier in place of a run. Use it to check your data."
+    )
+    checkpoint: PositiveInt | None = setting(
+        None, "The step to score. By default it is the newest."
+    )
+    crops: Literal[1, 10] = setting(1, "How many crops of each image are averaged.")
+    paths: PositiveInt | None = setting(
+        None,
+        "Follows only this many paths through each tree, which is faster. By default all count.",
+    )
+    temperature: Temperature = setting(
+        1.0, "Divides each split's logit. Above 1, the splits are softer than they were trained."
+    )
     split: Literal["val", "holdout"] | None = setting(
-        None, "The samples to score; null is those that training watched"
+        None, "The samples to score. By default they are those that training watched."
     )
     among: Literal["all", "present"] | None = setting(
-        None, "The classes to predict among; null is present for ImageNet-A and -R, and else all"
+        None,
+        "The classes to predict among. By default it is those present for ImageNet-A and -R, and "
+        "otherwise all.",
     )
-    out: str | None = setting(None, "The report's folder; null is eval/ in the run")
+    out: str | None = setting(None, "The report's folder. By default it is eval/ in the run.")
     names: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = setting(
-        None, "Names for legends and tables, as in [Ours,Control]; the baseline's comes last"
+        None, "Names for legends and tables, as in [Ours,Control]. The baseline's comes last."
     )
-    rescore: bool = setting(False, "Ignore stored results")
-    overwrite: bool = setting(False, "Replace files that are not as dndfnet wrote them")
-    device: Device = setting("auto", "auto, cpu, cuda or cuda:N")
-    precision: Precision | None = setting(None, "Replaces the run's own value")
-    train: dict[str, Any] = setting({"micro_batch_size": None}, "Replaces the run's own value")
-    data: dict[str, Any] = setting(dict.fromkeys(_OF_DATA), "Replaces the run's own value")
+    rescore: bool = setting(False, "Scores again, though results are stored.")
+    overwrite: bool = setting(
+        False, "Replaces files that dndfnet did not write, or that you have edited."
+    )
+    device: Device = setting("auto", "Where to compute: auto, cpu, cuda or cuda:N.")
+    precision: Precision | None = setting(None, "If given, it replaces the run's own value.")
+    train: dict[str, Any] = setting(
+        {"micro_batch_size": None}, "If given, it replaces the run's own value."
+    )
+    data: dict[str, Any] = setting(
+        dict.fromkeys(_OF_DATA), "If given, it replaces the run's own value."
+    )
     wandb: dict[str, Any] = setting(
-        {"mode": "${oc.env:WANDB_MODE,null}"}, "Replaces the run's own value"
+        {"mode": "${oc.env:WANDB_MODE,null}"}, "If given, it replaces the run's own value."
     )

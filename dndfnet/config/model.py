@@ -40,35 +40,50 @@ def _under(*schedules: str) -> When:
 
 
 class BackboneConfig(Settings):
-    name: str = setting("googlenet", "googlenet, lenet, a registered name or a timm model")
-    batch_norm: bool = setting(
-        True, "GoogLeNet with batch norm in place of LRN", when=_may_have_our_batch_norm
+    name: str = setting(
+        "googlenet",
+        "The network below the heads: googlenet, lenet, a timm model or a name that you have "
+        "registered.",
     )
-    pretrained: bool = setting(False, "Start from timm's weights")
-    frozen: bool = setting(False, "Train only what follows the backbone")
+    batch_norm: bool = setting(
+        True,
+        "Gives GoogLeNet batch norm in place of local response normalisation. The paper has none.",
+        when=_may_have_our_batch_norm,
+    )
+    pretrained: bool = setting(False, "Starts from timm's weights, which are downloaded once.")
+    frozen: bool = setting(False, "Trains only what follows the backbone, which is far faster.")
     frozen_statistics: bool = setting(
         False,
-        "The backbone's batch norm keeps its statistics while it trains",
-        formerly=False,
+        "Keeps the statistics of the backbone's batch norm while it trains. It helps fine-tuning "
+        "on images unlike the original ones.",
         when=lambda c: not c.backbone.frozen,
     )
     init_from: str | None = setting(
-        None, "A run, or a file of weights, whose backbone to start from"
+        None, "A run, or a file of weights, whose backbone to start from."
     )
     lr_multiplier: PositiveFloat = setting(
-        1.0, "The backbone's rate over train.lr", formerly=1.0, when=lambda c: not c.backbone.frozen
+        1.0,
+        "The backbone's learning rate, as a multiple of train.lr. Lower it to fine-tune gently.",
+        when=lambda c: not c.backbone.frozen,
     )
-    taps: Literal[1, 3] = setting(3, "Heads at three depths, or one at the end")
+    taps: Literal[1, 3] = setting(
+        3,
+        "How many heads there are: three at different depths, as in GoogLeNet, or one at the end.",
+    )
     compile: bool = setting(
-        False, "Use torch.compile, which needs a C++ compiler", role="operational"
+        False,
+        "Compiles the backbone with torch.compile, which needs a C++ compiler.",
+        role="operational",
     )
     store_features: bool = setting(
-        True, "Run a frozen backbone only once", formerly=True, role="operational"
+        True,
+        "Runs a frozen backbone only once, and trains on its stored features.",
+        role="operational",
     )
     embedding: bool = setting(
         True,
-        "A timm model's last tap is what its classifier reads, and not its last map",
-        formerly=False,
+        "Gives the last head what a timm model's own classifier reads. Otherwise it gets the mean "
+        "of the last feature map.",
     )
     inputs: PositiveInt | None = derived(None)  # the width of the data, if it is vectors
     relative_to: str | None = derived(None, "operational")  # where a local-dir: name was given
@@ -94,121 +109,169 @@ class BackboneConfig(Settings):
 
 
 class NetworkConfig(Settings):
-    star_links: bool = setting(True, "Each head also sees the earlier taps", when=_has_three_taps)
+    star_links: bool = setting(
+        True,
+        "Lets each head also see the feature maps of the earlier heads, as in GoogLeNet★.",
+        when=_has_three_taps,
+    )
     side_layers: bool = setting(
-        False, "GoogLeNet's two layers before the first two heads", when=_has_three_taps
+        False,
+        "Puts GoogLeNet's convolution and hidden layer before the first two heads.",
+        when=_has_three_taps,
     )
     normalize_features: bool = setting(
-        True, "Batch norm before each head, over a micro-batch; off for vectors"
+        True,
+        "Applies batch norm to each head's features, over a micro-batch. It is off for vectors.",
     )
     standardize_features: bool = setting(
         False,
-        "The same over the whole batch, so that ranks do not matter; on for vectors",
-        formerly=False,
+        "Standardizes each head's features over the whole batch, so that ranks and micro-batches "
+        "do not matter. It is on for vectors.",
     )
     dropout: tuple[BelowOne, ...] = setting(
         [0.2, 0.2, 0.2],
-        "Each head's dropout; a single tap takes the last",
+        "The dropout before each head. A single head takes the last value.",
         min_length=3,
         max_length=3,
     )
     loss_weights: tuple[NonNegativeFloat, ...] = setting(
-        [0.3, 0.3, 1.0], "Each head's weight in the loss", min_length=3, max_length=3
+        [0.3, 0.3, 1.0],
+        "The weight of each head in the loss. A single head takes the last value.",
+        min_length=3,
+        max_length=3,
     )
     predict: Literal["mean", "last"] = setting(
-        "mean", "The heads' mean, or the last head", when=_has_three_taps
+        "mean",
+        "Whether the network predicts with the mean of its heads, or with the last.",
+        when=_has_three_taps,
     )
 
 
 class ForestConfig(Settings):
-    trees: int = setting(10, "Trees in each forest", ge=1, le=MAX_TREES)
-    depth: int = setting(8, "A tree has 2^depth leaves", ge=1, le=MAX_DEPTH)
-    split_inputs: PositiveInt = setting(500, "Random features that a split reads, at most")
-    inputs_per: Literal["node", "tree"] = setting(
-        "tree", "Each split draws its own, as in the paper; or each tree, which is cheaper"
+    trees: int = setting(
+        10, "The trees in each forest. Memory grows in proportion.", ge=1, le=MAX_TREES
     )
-    init_scale: PositiveFloat = setting(1.0, "Splits start with this deviation / √split_inputs")
-    lr_multiplier: PositiveFloat = setting(10.0, "The splits' rate over train.lr")
+    depth: int = setting(
+        8,
+        "The levels of splits in a tree, which has 2^depth leaves. Give each class at least a few "
+        "leaves.",
+        ge=1,
+        le=MAX_DEPTH,
+    )
+    split_inputs: PositiveInt = setting(
+        500, "How many randomly chosen features a split reads, at most."
+    )
+    inputs_per: Literal["node", "tree"] = setting(
+        "tree",
+        "Whether each node draws its own features, as in the paper, or each tree does, which "
+        "costs half as much.",
+    )
+    init_scale: PositiveFloat = setting(
+        1.0,
+        "The size of a split's first weights, whose deviation is this over √split_inputs. Raise "
+        "it if the splits stay near one half.",
+    )
+    lr_multiplier: PositiveFloat = setting(
+        10.0,
+        "The splits' learning rate, as a multiple of train.lr. Tune it first; a fair sweep does.",
+    )
     level_gain: float = setting(
         1.0,
-        "Under sgd, a level's rate over that of the one above; level 3 has the plain rate",
-        formerly=1.0,
+        "How many times faster each level of splits learns than the one above it, under sgd. "
+        "Level 3 has the plain rate. Deep trees need 2.",
         ge=1,
         le=4,
     )
     max_norm: PositiveFloat | None = setting(
         None,
-        "The last level's splits have at most this norm, and level k of D has k / D of it",
-        formerly=None,
+        "The largest norm of the last level's splits; level k of D may have k / D of it. Give it, "
+        "or lower it, if a long run gets worse.",
     )
     reference_trees: PositiveInt | None = setting(
         10,
-        "When all train, a tree has the rate that the mean loss of this many gives it",
-        formerly=None,
+        "Makes a tree learn as fast in a forest of any size as it does in a forest of this many, "
+        "when all trees train in each step. With null, more trees each learn more slowly.",
         when=lambda c: c.forest.trees_per_step == "all",
     )
     trees_per_step: Literal["one", "all"] = setting(
-        "all", "A step trains one drawn tree of each forest, or all"
+        "all",
+        "Whether a step trains one drawn tree of each forest, as in the paper, or all of them.",
     )
     catch_up_steps: int = setting(
         0,
-        "Under one and batch, steps of the drawn splits alone before the backbone's gradient",
-        formerly=0,
+        "Extra steps that a young drawn tree takes alone before the backbone learns from it. They "
+        "matter in short runs with leaves fitted to each batch.",
         ge=0,
         le=100,
         when=lambda c: c.forest.can_catch_up,
     )
     catch_up_turns: PositiveInt | None = setting(
         None,
-        "Only until a tree has had this many turns on average; null is always",
-        formerly=None,
+        "In how many of its first turns a tree catches up. With null it always does.",
         when=lambda c: c.forest.can_catch_up and c.forest.catch_up_steps,
     )
     initial_leaves: Literal["class_blocks", "uniform"] = setting(
-        "class_blocks", "Each class owns a run of leaves, or none does"
+        "class_blocks",
+        "Whether each class begins by owning a run of leaves, or all leaves begin uniform, as in "
+        "the paper.",
     )
     leaf_schedule: Literal["epoch", "batch", "online", "gradient"] = setting(
-        "online", "Algorithm 1, the paper's ImageNet run, running counts, or the optimiser"
+        "online",
+        "When the leaves learn: before each epoch (Algorithm 1), from each batch (the paper's "
+        "ImageNet run), from running counts, or by gradient. Choose online for small batches.",
     )
     leaf_iterations: PositiveInt = setting(
-        20, "Iterations of eq. 12, under epoch and batch", when=_under("epoch", "batch")
+        20, "The iterations of eq. 12 in each fit of the leaves.", when=_under("epoch", "batch")
     )
     fit_from: Literal["uniform", "last"] = setting(
         "uniform",
-        "The leaves that those iterations start from",
-        formerly="uniform",
+        "Whether a fit starts from uniform leaves, as in Algorithm 1, or from the tree's last "
+        "ones.",
         when=_under("epoch", "batch"),
     )
     fit_when: Literal["before", "after"] = setting(
         "after",
-        "Under batch, fit the leaves before or after the step's update",
-        formerly="before",
+        "Whether leaves are fitted to a batch before the step's update or after it. Fitting first "
+        "lets a backbone memorise the batch.",
         when=_under("batch"),
     )
     scouts: NonNegativeInt | None = setting(
         None,
-        "A class may enter the likeliest leaves of this many of its samples; null is any leaf",
-        formerly=None,
+        "Lets a class enter only the likeliest leaves of this many of its samples in a fit, which "
+        "makes deep trees far cheaper. With null it may enter any leaf.",
         when=_under("epoch", "batch"),
     )
     online_refresh: PositiveInt = setting(
-        1000, "Samples between refreshes of the leaves", when=_under("online")
+        1000,
+        "How many samples pass between two refreshes of online leaves. About 25 for each class "
+        "works well.",
+        when=_under("online"),
     )
     online_decay: float = setting(
-        0.8, "The share of the counts that outlives one", ge=0, le=1, when=_under("online")
+        0.8,
+        "The share of the running counts that outlives a refresh.",
+        ge=0,
+        le=1,
+        when=_under("online"),
     )
     floor: float = setting(
         1e-4,
-        "The uniform distribution's share in each leaf",
+        "The share of the uniform distribution in each leaf, which keeps the loss finite.",
         ge=0,
         le=0.5,
         when=_under("epoch", "batch", "online"),
     )
     routing_cache_gib: NonNegativeFloat = setting(
-        1.25, "μ that is kept between leaf iterations", role="operational"
+        1.25,
+        "The memory for routing that is kept between the iterations of a fit. Lower it if a fit "
+        "runs out of memory.",
+        role="operational",
     )
     kernel: Literal["auto", "torch"] = setting(
-        "auto", "Numba or Triton, or else plain torch", role="operational"
+        "auto",
+        "Whether trees use fused kernels (Numba or Triton) or plain torch. Choose torch to rule "
+        "the kernels out as a cause.",
+        role="operational",
     )
 
     @property
@@ -225,24 +288,52 @@ class ForestConfig(Settings):
 
 
 class SoftmaxConfig(Settings):
-    lr_multiplier: PositiveFloat = setting(0.05, "The softmax layers' rate over train.lr")
-    label_smoothing: BelowOne = setting(0.0, "As in torch's cross_entropy")
+    lr_multiplier: PositiveFloat = setting(
+        0.05,
+        "The softmax layers' learning rate, as a multiple of train.lr. Tune it first; a fair "
+        "sweep does.",
+    )
+    label_smoothing: BelowOne = setting(
+        0.0,
+        "The share of each label that is spread over all classes. It can help a softmax that "
+        "overfits.",
+    )
 
 
 class EnsembleConfig(Settings):
-    voters: int = setting("${forest.trees}", "Softmax layers in each head", ge=1, le=MAX_TREES)
-    inputs: PositiveInt = setting("${forest.split_inputs}", "Random features of a voter, at most")
-    voters_per_step: Literal["one", "all"] = setting(
-        "${forest.trees_per_step}", "A step trains one drawn voter of each head, or all"
+    voters: int = setting(
+        "${forest.trees}",
+        "The softmax layers in each head, which vote as trees do.",
+        ge=1,
+        le=MAX_TREES,
     )
-    lr_multiplier: PositiveFloat = setting("${softmax.lr_multiplier}", "Their rate over train.lr")
+    inputs: PositiveInt = setting(
+        "${forest.split_inputs}", "How many randomly chosen features a voter reads, at most."
+    )
+    voters_per_step: Literal["one", "all"] = setting(
+        "${forest.trees_per_step}",
+        "Whether a step trains one drawn voter of each head, or all of them.",
+    )
+    lr_multiplier: PositiveFloat = setting(
+        "${softmax.lr_multiplier}", "The voters' learning rate, as a multiple of train.lr."
+    )
 
 
 class MlpConfig(Settings):
     hidden: PositiveInt | None = setting(
-        None, "Hidden units; null gives as many weights as the splits of the forest below have"
+        None,
+        "The hidden units. With null there are as many weights as the splits of a matching forest "
+        "have.",
     )
-    trees: int = setting("${forest.trees}", "Of the forest to match", ge=1, le=MAX_TREES)
-    depth: int = setting("${forest.depth}", "Likewise", ge=1, le=MAX_DEPTH)
-    split_inputs: PositiveInt = setting("${forest.split_inputs}", "Likewise")
-    lr_multiplier: PositiveFloat = setting("${softmax.lr_multiplier}", "Its rate over train.lr")
+    trees: int = setting(
+        "${forest.trees}", "The trees of the forest whose size it matches.", ge=1, le=MAX_TREES
+    )
+    depth: int = setting(
+        "${forest.depth}", "The depth of the forest whose size it matches.", ge=1, le=MAX_DEPTH
+    )
+    split_inputs: PositiveInt = setting(
+        "${forest.split_inputs}", "The inputs of each split in the forest whose size it matches."
+    )
+    lr_multiplier: PositiveFloat = setting(
+        "${softmax.lr_multiplier}", "Its learning rate, as a multiple of train.lr."
+    )

@@ -1,8 +1,10 @@
 """Reading Hydra overrides, and applying them to the presets in conf/."""
 
 import difflib
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -112,6 +114,9 @@ def composed(
         for key, value in _values_of(config).items():
             if value == _PYTHONS_NULL:  # in a recipe, or among a sweep's values
                 OmegaConf.update(config, key, None)
+        if began := os.environ.get("DNDFNET_FIRST_START"):  # so that a requeued job finds its run
+            moment = datetime.fromtimestamp(int(began))
+            OmegaConf.register_new_resolver("now", lambda form: moment.strftime(form), replace=True)
         for key in path_keys:
             if (path := OmegaConf.select(config, key)) is not None:
                 OmegaConf.update(config, key, _absolute(path))

@@ -14,7 +14,7 @@ from dndfnet.errors import UserError
 
 T = TypeVar("T", bound=Callable[..., Any])
 
-HEADS: dict[str, Callable[[int, int, Any], Any]] = {}  # from a width, the classes and its settings
+HEADS: dict[str, Callable[..., Any]] = {}  # from a width, the classes and its groups of settings
 BACKBONES: dict[str, Callable[..., Any]] = {}
 # Ours are declared ahead of their heads, so that a typo is refused without waiting for torch.
 _OURS: dict[str, type[Settings]] = {
@@ -23,14 +23,17 @@ _OURS: dict[str, type[Settings]] = {
     "ensemble": EnsembleConfig,
     "mlp": MlpConfig,
 }
+_GROUPS = "sweep", "study", "stages"
 _SETTINGS = dict(_OURS)
+_FORESTS = {"forest"}
 
 
 def register_head(name: str) -> Callable[[T], T]:
     """Make a `dndfnet.Head` available as head=NAME.
 
     Its constructor takes the width of the features and the number of classes. Its further
-    arguments, and `lr_multiplier`, become the settings NAME.*.
+    arguments, and `lr_multiplier`, become the settings NAME.*. A `dndfnet.ForestHead` takes the
+    forest.* settings as its third argument, and has their rate.
     """
 
     def register(kind: T) -> T:
@@ -39,14 +42,21 @@ def register_head(name: str) -> Callable[[T], T]:
         if name in _OURS and name not in HEADS and kind.__module__.startswith("dndfnet."):
             HEADS[name] = kind
             return kind
-        if not name.isidentifier() or name in {*dir(Config), *Config.model_fields, *_OURS, "sweep"}:
+        if not name.isidentifier() or name in {
+            *dir(Config),
+            *Config.model_fields,
+            *_OURS,
+            *_GROUPS,
+        }:
             raise UserError(f"A head cannot be called {name!r}. Give one word that is no setting.")
-        own = _arguments(kind)
+        is_a_forest = getattr(kind, "takes_forest_settings", False)
+        own = _arguments(kind, ["width", "classes", *["forest"] * is_a_forest])
         rate = PositiveFloat, setting(getattr(kind, "lr_multiplier", 1.0), "Its rate over train.lr")
-        fields: dict[str, Any] = {"lr_multiplier": rate} | own
+        fields: dict[str, Any] = own if is_a_forest else {"lr_multiplier": rate} | own
         _SETTINGS[name] = create_model(name, __base__=Settings, **fields)
-        HEADS[name] = lambda width, classes, given: kind(
-            width, classes, **{key: getattr(given, key) for key in own}
+        (_FORESTS.add if is_a_forest else _FORESTS.discard)(name)
+        HEADS[name] = lambda width, classes, given, *forest: kind(
+            width, classes, *forest, **{key: getattr(given, key) for key in own}
         )
         return kind
 
@@ -68,6 +78,12 @@ def register_backbone(name: str) -> Callable[[T], T]:
 def head_names() -> list[str]:
     load_plugins()
     return [*_SETTINGS]
+
+
+def is_forest_head(name: str) -> bool:
+    """Whether it takes the forest.* settings."""
+    load_plugins()
+    return name in _FORESTS
 
 
 def is_plugin_head(name: str) -> bool:
@@ -99,10 +115,16 @@ def load_plugins() -> None:
             ) from error
 
 
-def _arguments(kind: Any) -> dict[str, Any]:
-    """The type and the declaration of each argument after the width and the classes."""
+def _arguments(kind: Any, given: list[str]) -> dict[str, Any]:
+    """The type and the declaration of each argument after those that dndfnet gives."""
     types, found = get_type_hints(kind.__init__), {}
-    for each in [*inspect.signature(kind).parameters.values()][2:]:
+    arguments = [*inspect.signature(kind).parameters.values()]
+    if "forest" in given and (len(arguments) < 3 or arguments[2].default is not arguments[2].empty):
+        raise UserError(
+            f"The constructor of {kind.__name__} must begin with ({', '.join(given)}), and pass "
+            "those on to ForestHead's."
+        )
+    for each in arguments[len(given) :]:
         if each.default is each.empty:
             raise UserError(f"Give the argument {each.name} of {kind.__name__} a default value.")
         untyped = bool if isinstance(each.default, bool) else Any

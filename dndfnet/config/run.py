@@ -11,10 +11,11 @@ from dndfnet.config import data
 from dndfnet.config.base import Settings, setting
 from dndfnet.config.data import DataConfig
 from dndfnet.config.model import BackboneConfig, ForestConfig, NetworkConfig, SoftmaxConfig
-from dndfnet.config.registry import head_names, head_settings
+from dndfnet.config.registry import head_names, head_settings, is_forest_head
 from dndfnet.config.training import CheckpointConfig, ClusterConfig, TrainConfig, WandbConfig
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
+from dndfnet.formats import with_former_settings
 
 
 def _known_device(name: str) -> str:
@@ -25,6 +26,7 @@ def _known_device(name: str) -> str:
 
 Device = Annotated[str, AfterValidator(_known_device)]
 Precision = Literal["float32", "tf32", "bfloat16"]
+Planned = Literal["train.micro_batch_size", "train.kept_samples", "forest.routing_cache_gib"]
 
 PATH_KEYS = {
     "config_dir",
@@ -40,29 +42,51 @@ class Config(Settings):
 
     model_config = ConfigDict(extra="allow")
 
-    experiment: str = setting("demo", "The preset, from conf/experiment or --config-dir")
+    experiment: str = setting(
+        "demo", "The preset to start from, in conf/experiment or under --config-dir."
+    )
     run_dir: str = setting(
         None,
-        "The run's folder; null is one under runs/, named after the overrides",
+        "The run's folder. By default it is one under runs/, named after the overrides.",
         role="operational",
     )
     init_from: str | None = setting(
-        None, "A run or checkpoint whose weights and leaves to start from", formerly=None
+        None,
+        "A run or checkpoint whose weights and leaves to start from. Use it to go on with other "
+        "settings.",
     )
-    seed: int = setting(0, "Decides all that is random, but not the hold-out", ge=0, lt=2**32)
-    device: Device = setting("auto", "auto, cpu, cuda or cuda:N", role="operational")
+    seed: int = setting(
+        0,
+        "Decides everything that is random, except which samples are held out. Change it to "
+        "repeat a run.",
+        ge=0,
+        lt=2**32,
+    )
+    device: Device = setting(
+        "auto", "Where to compute: auto, cpu, cuda or cuda:N.", role="operational"
+    )
     precision: Precision = setting(
-        "float32", "Routing and leaves stay in float32", role="adjustable"
+        "float32",
+        "The arithmetic of the products. tf32 and bfloat16 are faster on GPUs from the A100 on. "
+        "Routing and leaves stay in float32.",
+        role="adjustable",
     )
     deterministic: bool = setting(
-        False, "Make a GPU repeat a run bit for bit, more slowly", role="operational"
+        False,
+        "Makes a GPU repeat a run bit for bit. It is slower, so use it to debug.",
+        role="operational",
     )
-    head: str = setting("forest", "forest, softmax, ensemble, mlp or a registered name")
-    evaluate: bool = setting(False, "Write the report when training finishes", role="operational")
-    planned: tuple[Literal["train.micro_batch_size", "forest.routing_cache_gib"], ...] = setting(
+    head: str = setting(
+        "forest",
+        "The classifier on the features: forest, softmax, ensemble, mlp or a name that you have "
+        "registered.",
+    )
+    evaluate: bool = setting(
+        False, "Writes the report as soon as training finishes.", role="operational"
+    )
+    planned: tuple[Planned, ...] = setting(
         [],
-        "Settings that are sized to a GPU's memory, unless the command gives them",
-        formerly=(),
+        "The settings that dndfnet sizes to a GPU's memory, unless you give them yourself.",
         role="operational",
     )
     data: DataConfig
@@ -78,6 +102,11 @@ class Config(Settings):
     @classmethod
     def defaults(cls) -> dict[str, Any]:
         return super().defaults() | {name: head_settings(name).defaults() for name in head_names()}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """As any release wrote them."""
+        return cls.model_validate(with_former_settings(stored))
 
     @model_validator(mode="after")
     def _only_its_own_head(self) -> Self:
@@ -116,7 +145,12 @@ class Config(Settings):
 
     @property
     def has_trees(self) -> bool:
-        return isinstance(getattr(self, self.head, None), ForestConfig)
+        return is_forest_head(self.head)
+
+    @property
+    def rate_key(self) -> str:
+        """The setting that has the head's rate."""
+        return f"{'forest' if self.has_trees else self.head}.lr_multiplier"
 
     @property
     def unit(self) -> str:
@@ -140,13 +174,13 @@ class Config(Settings):
         return {
             key: value
             for key, value in flatten(self.model_dump(mode="json")).items()
-            if not is_operational(key) and not self._is_another_heads(key)
+            if not is_operational(key) and not self.is_of_another_head(key)
         }
 
     def idle_keys(self) -> set[str]:
         """The settings that the others leave without any effect."""
         idle = {key for key, each in _DECLARED.items() if each.when and not each.when(self)}
-        return idle | set(filter(self._is_another_heads, flatten(self.defaults())))
+        return idle | set(filter(self.is_of_another_head, flatten(self.defaults())))
 
     def ignored_keys(self) -> set[str]:
         """Idle settings that no other follows, as mlp.depth does forest.depth."""
@@ -159,8 +193,11 @@ class Config(Settings):
         idle = self.idle_keys()
         return {k: v for k, v in flatten(self.model_dump(mode="json")).items() if k not in idle}
 
-    def _is_another_heads(self, key: str) -> bool:
-        return key.partition(".")[0] in set(head_names()) - {self.head}
+    def is_of_another_head(self, key: str) -> bool:
+        return key.partition(".")[0] in set(head_names()) - {
+            self.head,
+            self.rate_key.partition(".")[0],
+        }
 
 
 _DECLARED = Config.declarations()

@@ -12,57 +12,89 @@ USUAL_RATES = {"sgd": 0.05, "adamw": 1e-3, "lamb": 3e-3, "lars": 0.05}
 
 
 class TrainConfig(Settings):
-    epochs: PositiveInt = setting(10, "Passes over the training set", role="adjustable")
-    max_steps: PositiveInt | None = setting(
-        None, "Stop early, under the same schedule", role="operational"
+    epochs: PositiveInt = setting(
+        10,
+        "The passes over the training set. The warm-up and the schedule stretch to fit.",
+        role="adjustable",
     )
-    batch_size: PositiveInt = setting(100, "Samples in a step, over all ranks")
+    max_steps: PositiveInt | None = setting(
+        None,
+        "Stops after this many steps, without changing the schedule. Use it to try a run.",
+        role="operational",
+    )
+    batch_size: PositiveInt = setting(100, "The samples in one step, over all ranks.")
     micro_batch_size: PositiveInt = setting(
-        100, "The most samples that a rank takes at a time", role="adjustable"
+        100,
+        "The most samples that a rank processes at a time. Lower it if memory runs out.",
+        role="adjustable",
+    )
+    kept_samples: NonNegativeInt = setting(
+        0,
+        "For how many of a rank's samples the backbone's activations are kept, where a step would "
+        "otherwise run it twice. It trades memory for speed, and does not change the result.",
+        role="operational",
     )
     optimizer: Literal["sgd", "adamw", "lamb", "lars"] = setting(
-        "sgd", "Choosing another without train.lr brings its usual rate", formerly="sgd"
+        "sgd", "The optimiser. If you change it and give no train.lr, you get its usual rate."
     )
-    lr: PositiveFloat = setting(0.05, "The highest learning rate")
-    momentum: BelowOne = setting(0.9, "β₁ for adamw and lamb")
-    weight_decay: NonNegativeFloat = setting(5e-4, "A head's is divided by its lr_multiplier")
+    lr: PositiveFloat = setting(0.05, "The highest learning rate. Lower it if a run diverges.")
+    momentum: BelowOne = setting(0.9, "The momentum of sgd and lars, and β₁ of adamw and lamb.")
+    weight_decay: NonNegativeFloat = setting(
+        5e-4, "How fast weights shrink, whatever their lr_multiplier. Raise it if a run overfits."
+    )
     decay_biases: bool = setting(
-        False, "Decay the biases too", formerly=True, when=lambda c: c.train.weight_decay
+        False, "Lets the biases decay as well.", when=lambda c: c.train.weight_decay
     )
-    bias_lr_multiplier: PositiveFloat = setting(1.0, "Biases' rate over the weights'", formerly=1.0)
+    bias_lr_multiplier: PositiveFloat = setting(
+        1.0, "The biases' learning rate, as a multiple of their weights'. Caffe's is 2."
+    )
     weight_decay_samples: PositiveInt | None = setting(
         None,
-        "Scale the decay by this over the training samples, by 10 at most",
-        formerly=None,
+        "The number of training samples for which train.weight_decay is meant. With fewer, the "
+        "decay grows in proportion, up to ten times; with more it falls.",
         when=lambda c: c.train.weight_decay,
     )
     warmup_share: BelowOne = setting(
         0.1,
-        "The share of the run in which the rate rises linearly",
-        formerly=0.0,
+        "The share of the run over which the rate rises from zero. Raise it if a run diverges "
+        "early.",
         when=lambda c: c.train.warmup_epochs is None,
     )
-    warmup_epochs: NonNegativeFloat | None = setting(None, "Or this many epochs, if it is given")
+    warmup_epochs: NonNegativeFloat | None = setting(
+        None, "The length of the warm-up in epochs. If given, it replaces train.warmup_share."
+    )
     schedule: Literal["cosine", "step", "sqrt", "constant"] = setting(
-        "cosine", "How the rate falls; sqrt is the root of the share of steps that is left"
+        "cosine",
+        "How the rate falls after the warm-up. sqrt follows the square root of the share of steps "
+        "that is left.",
     )
     step_epochs: PositiveInt = setting(
-        8, "How often the step schedule lowers the rate", when=lambda c: c.train.schedule == "step"
+        8,
+        "How many epochs pass before the step schedule lowers the rate.",
+        when=lambda c: c.train.schedule == "step",
     )
     step_factor: float = setting(
         0.96,
-        "What it multiplies the rate by",
+        "What the step schedule multiplies the rate by.",
         gt=0,
         le=1,
         when=lambda c: c.train.schedule == "step",
     )
-    clip_norm: PositiveFloat | None = setting(None, "The largest norm of the whole gradient")
-    eval_every: PositiveInt = setting(1, "Epochs between held-out scores", role="operational")
+    clip_norm: PositiveFloat | None = setting(
+        None, "The largest norm of the whole gradient. Give it if the loss has spikes."
+    )
+    eval_every: PositiveInt = setting(
+        1,
+        "The epochs between two scores on held-out samples. Raise it if scoring takes long.",
+        role="operational",
+    )
     eval_train_images: NonNegativeInt = setting(
-        1000, "Training samples to score with them", role="operational"
+        1000,
+        "How many training samples are scored each time, to show overfitting.",
+        role="operational",
     )
     stop_if_dead: bool = setting(
-        True, "Stop a run that does not learn", formerly=True, role="operational"
+        True, "Stops a run that has no gradient or stays at chance.", role="operational"
     )
 
     @property
@@ -72,27 +104,42 @@ class TrainConfig(Settings):
 
 
 class CheckpointConfig(Settings):
-    every_minutes: PositiveFloat = setting(30, "Minutes between saves")
-    every_steps: PositiveInt | None = setting(None, "Also save this often")
-    keep: int = setting(2, "How many of the newest checkpoints to keep", ge=2)
-    keep_every_epochs: PositiveInt | None = setting(
-        None, "Also keep one of every N-th epoch for good", formerly=None
+    every_minutes: PositiveFloat = setting(
+        30, "The minutes between two saves, and so the most work that a crash can cost."
     )
-    background: bool = setting(True, "Write from a copy, if host memory has room for one")
+    every_steps: PositiveInt | None = setting(None, "Also saves after every so many steps.")
+    keep: int = setting(2, "How many of the newest checkpoints stay on disk.", ge=2)
+    keep_every_epochs: PositiveInt | None = setting(
+        None, "Also keeps the checkpoint of every N-th epoch for good."
+    )
+    background: bool = setting(
+        True, "Lets training go on during a save, if host memory has room for a copy."
+    )
 
 
 class ClusterConfig(Settings):
-    memory_gib: PositiveFloat | None = setting(None, "A rank's memory; null asks the device")
-    timeout_minutes: PositiveFloat = setting(30, "How long a rank waits for the others")
+    memory_gib: PositiveFloat | None = setting(
+        None, "The memory that a rank may use. By default it is what the device has."
+    )
+    timeout_minutes: PositiveFloat = setting(
+        30,
+        "How long a rank waits for the others. Raise it if one step or one scoring takes longer.",
+    )
     layout: Literal["auto", "channels_last", "channels_first"] = setting(
-        "auto", "Of feature maps; auto is channels_first for float32 on a GPU", formerly="auto"
+        "auto",
+        "The order of feature maps in memory, which changes only the speed. `train.py --check` "
+        "times both.",
     )
 
 
 class WandbConfig(Settings):
     mode: Literal["online", "offline", "disabled"] = setting(
-        "${oc.env:WANDB_MODE,offline}", "Online falls back to offline"
+        "${oc.env:WANDB_MODE,offline}",
+        "Whether wandb gets the metrics. online falls back to offline without a login or a "
+        "network.",
     )
-    project: str = setting("${oc.env:WANDB_PROJECT,dndfnet}", "The project's name")
-    entity: str | None = setting("${oc.env:WANDB_ENTITY,null}", "The user or team")
-    every_steps: PositiveInt = setting(1, "Steps between rows; held-out scores are always sent")
+    project: str = setting("${oc.env:WANDB_PROJECT,dndfnet}", "The name of the wandb project.")
+    entity: str | None = setting("${oc.env:WANDB_ENTITY,null}", "The wandb user or team.")
+    every_steps: PositiveInt = setting(
+        1, "The steps between two rows that wandb gets. Held-out scores are always sent."
+    )

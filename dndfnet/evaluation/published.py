@@ -84,6 +84,12 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "train.step_factor": 0.96,
     },
 }
+_NO_ASSUMPTIONS = {
+    *("experiment", "head", "seed", "train.micro_batch_size", "backbone.pretrained"),
+    *("backbone.embedding", "backbone.inputs", "backbone.frozen_statistics", "data.builtin"),
+    *("data.classes", "data.first_classes", "data.train_per_class", "data.val_per_class"),
+    *("data.holdout_per_class", "data.holdout_share"),
+}
 
 
 @dataclass(frozen=True)
@@ -215,4 +221,15 @@ def departures(config: Config, training_images: int) -> dict[str, dict[str, Any]
         key: {"ours": ours[key], "published": value}
         for key, value in stated.items()
         if ours[key] != value and not (config.backbone.inputs and key.startswith("data."))
+    }
+
+
+def assumed_settings(config: Config) -> dict[str, Any]:
+    """Those that shape the result, and that the sources do not give for the paper's forest."""
+    benchmark, effective = benchmark_of(config), config.effective()
+    stated = {*benchmark.shared, *benchmark.settings["forest"], *_NO_ASSUMPTIONS}
+    return {
+        key: value
+        for key, value in config.result_settings().items()
+        if key in effective and key not in stated and value is not None
     }

@@ -13,14 +13,12 @@ import numpy as np
 
 from dndfnet import outages
 from dndfnet.data.loading import Unreadable
-from dndfnet.errors import UserError
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.tally import MEAN, Scores
-from dndfnet.files import write_file
+from dndfnet.files import read_bytes, write_file
+from dndfnet.formats import stamp, upgraded
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Result:
         arrays = {key: about.pop(key) for key in ("names", "labels")}
         scores, about["circumstances"] = about.pop("scores"), about.pop("provenance")
         header = {
-            "format_version": FORMAT_VERSION,
+            **stamp("results"),
             "pass": about,
             "heads": list(scores.heads),
             "forest_sizes": list(scores.by_forest_size),
@@ -76,7 +74,7 @@ class Result:
     def read(cls, path: Path) -> "Result | None":
         """None if it is missing or damaged, since it can be made again."""
         try:
-            content = io.BytesIO(outages.reading(path.read_bytes, path))
+            content = io.BytesIO(read_bytes(path))
         except (FileNotFoundError, NotADirectoryError):
             return None
         try:
@@ -88,9 +86,7 @@ class Result:
 
     @classmethod
     def _from_archive(cls, archive: Any, path: Path) -> "Result":
-        header = json.loads(archive["header"].tobytes())
-        if header["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer dndfnet. Upgrade dndfnet.")
+        header = upgraded("results", json.loads(archive["header"].tobytes()), path)
 
         def outcomes(name: str) -> Outcomes:
             return Outcomes(*(archive[f"{name}/{column.name}"] for column in fields(Outcomes)))

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 _CHANCE = 0.05  # that an interval misses the truth
+_POWER = 0.8
 
 
 def error_interval(errors: np.ndarray, chance: float = _CHANCE) -> tuple[float, float]:
@@ -29,19 +30,20 @@ class Paired:
     only_ours_wrong: int
     only_theirs_wrong: int
     mcnemar_p: float
+    chance: float = _CHANCE
 
     @property
     def is_clear(self) -> bool:
         """The test and the interval can disagree on few images; then nothing is claimed."""
-        return self.mcnemar_p < _CHANCE and self.interval[0] * self.interval[1] > 0
+        return self.mcnemar_p < self.chance and self.interval[0] * self.interval[1] > 0
 
 
-def paired(ours: np.ndarray, theirs: np.ndarray, chance: float = _CHANCE) -> Paired:
+def paired(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> Paired:
     """Student's interval on the per-image differences, and McNemar's exact test.
 
     Where classes tie, the test's two counts are those expected if each model drew lots.
     """
-    gaps = 100 * (ours - theirs)
+    gaps, chance = 100 * (ours - theirs), _CHANCE / comparisons
     only_ours = round(float(ours @ (1 - theirs)))
     only_theirs = round(float(theirs @ (1 - ours)))
     discordant = only_ours + only_theirs
@@ -54,7 +56,7 @@ def paired(ours: np.ndarray, theirs: np.ndarray, chance: float = _CHANCE) -> Pai
         unseen = error_interval(np.zeros(len(gaps)), chance)[1] / 100
         low, high = mean - unseen * (100 + mean), mean + unseen * (100 - mean)
     interval = max(float(low), -100.0), min(float(high), 100.0)
-    return Paired(mean, interval, only_ours, only_theirs, p)
+    return Paired(mean, interval, only_ours, only_theirs, p, chance)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class OverSeeds:
     def is_clear(self) -> bool:
         return self.interval[0] * self.interval[1] > 0
 
+    @property
+    def detectable(self) -> float:
+        """The true difference that would be found about four times in five, given this spread."""
+        half = (self.interval[1] - self.interval[0]) / 2
+        return half * float(1 + stats.norm.ppf(_POWER) / stats.norm.ppf(1 - _CHANCE / 2))
+
 
 def over_seeds(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> OverSeeds:
     """From each run's error on each sample, [runs, samples].
@@ -77,7 +85,7 @@ def over_seeds(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> Ov
     The intervals of several `comparisons` share the 5% chance of a miss, by Bonferroni's rule.
     """
     chance = _CHANCE / comparisons
-    by_sample = paired(ours.mean(0), theirs.mean(0), chance)
+    by_sample = paired(ours.mean(0), theirs.mean(0), comparisons)
     by_seed = None
     if min(len(ours), len(theirs)) > 1:
         by_seed = welch_interval(100 * ours.mean(1), 100 * theirs.mean(1), chance)

@@ -1,4 +1,4 @@
-"""What one network is to be scored on, and whether a stored result will do."""
+"""Which samples a network is scored on, and whether a stored result will do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from dndfnet.config.data import DataConfig
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.data.contents import contents, differ
 from dndfnet.data.decoding.views import view_of
@@ -15,8 +14,9 @@ from dndfnet.data.finding.class_names import is_imagenet_a_or_r
 from dndfnet.data.splits import Dataset, held_out_split, open_dataset, require_width, uncropped
 from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.results import Result
-from dndfnet.evaluation.runs import Run
+from dndfnet.evaluation.rows import Run
 from dndfnet.evaluation.unseen import seen_among, without_seen
+from dndfnet.formats import FORMER_SETTINGS
 from dndfnet.inference.origin import origin_of, training_samples
 from dndfnet.inference.sources import short_hash, source_of
 from dndfnet.runtime.distributed import Ranks
@@ -25,6 +25,7 @@ from dndfnet.runtime.distributed import Ranks
 @dataclass(frozen=True)
 class Task:
     run: Run
+    settings: EvalConfig
     split: Literal["val", "holdout"]
     path: Path  # of the stored result
     images: Dataset | UserError  # the error, if the data is gone but a result is stored
@@ -32,31 +33,18 @@ class Task:
     fingerprint: str
     source: str = ""
 
-
-def tasks_of(runs: Sequence[Run], settings: EvalConfig, ranks: Ranks) -> list[Task]:
-    """All are on the same samples, which none of them has trained on."""
-    tasks = [_opened(run, settings, ranks) for run in runs]
-    present = [(task, task.images) for task in tasks if isinstance(task.images, Dataset)]
-
-    def seen_by_any() -> np.ndarray:
-        read = [contents(images, task.run.config.data.cache_dir) for task, images in present]
-        for (task, _), own in zip(present, read, strict=True):
-            _require_pair(present[0][0], task, (read[0], own))
-        return np.any([_seen(task, images) for task, images in present], axis=0)
-
-    seen = ranks.on_first(seen_by_any)
-    tasks = [_on_unseen(task, seen, settings, ranks) for task in tasks]
-    for task in tasks:
-        _require_pair(tasks[0], task)
-    return tasks
+    @property
+    def samples(self) -> tuple[str, tuple[str, ...]]:
+        """Equal for all the tasks that are on one set."""
+        return self.fingerprint, self.run.classes
 
 
-def _opened(run: Run, settings: EvalConfig, ranks: Ranks) -> Task:
+def open_task(run: Run, settings: EvalConfig, ranks: Ranks) -> Task:
     config = run.config
     split = settings.split or ("val" if settings.data["val_root"] else held_out_split(config.data))
-    # Settings that were added later have defaults, and must not rename the results from before.
-    first = {f"data.{key}" for key, field in DataConfig.model_fields.items() if field.is_required()}
-    data = {key: value for key, value in config.result_settings().items() if key in first}
+    # Settings that were added later must not rename the results from before.
+    own = config.result_settings()
+    data = {key: own[key] for key in own.keys() - FORMER_SETTINGS if key.startswith("data.")}
     places = config.data.root, config.data.val_root
     key = short_hash(run.digest, config.precision, data, places)
     step = f"step-{run.step:08d}" if run.saved else "pretrained"
@@ -71,22 +59,21 @@ def _opened(run: Run, settings: EvalConfig, ranks: Ranks) -> Task:
             raise
         if settings.among and (settings.among == "present") != bool(stored.among):
             raise
-        return Task(run, split, path, error, stored, stored.fingerprint, stored.source)
+        return Task(run, settings, split, path, error, stored, stored.fingerprint, stored.source)
     if split == "holdout":
         _require_own_training_set(run)
     require_width(images, config.backbone.inputs)
     if images.vectors and settings.crops > 1:
         raise UserError("Vectors have no crops. Leave crops=10 out.")
-    if settings.crops > 1:
-        images = uncropped(images, config.data)
-    return Task(run, split, path, images, stored, images.fingerprint)
+    return Task(run, settings, split, path, images, stored, images.fingerprint)
 
 
-def _seen(task: Task, images: Dataset) -> np.ndarray:
+def seen_in(task: Task) -> np.ndarray | bool:
+    """Which of its samples the run has trained on."""
     run, data = task.run, task.run.config.data
-    if run.saved:
+    if run.saved and isinstance(task.images, Dataset):
         if origin := origin_of(run.saved, data):
-            return seen_among(images, origin, run.config)
+            return seen_among(task.images, origin, run.config)
         is_in_place = data.root == run.saved.config.data.root and not data.val_root
         if is_in_place and training_samples(data):
             raise UserError(
@@ -94,33 +81,49 @@ def _seen(task: Task, images: Dataset) -> np.ndarray:
                 "record of its own, so it may have seen the validation samples there. Train it "
                 "again, or give samples that it has not seen as data.val_root."
             )
-    return np.zeros(len(images), bool)
+    return False
 
 
-def _on_unseen(task: Task, seen: np.ndarray, settings: EvalConfig, ranks: Ranks) -> Task:
+def on_unseen(task: Task, seen: np.ndarray | bool, ranks: Ranks) -> Task:
     if isinstance(task.images, UserError):
         return task
-    run, stored = task.run, task.stored
-    images = without_seen(task.images, seen, run.config, task.split)
-    crops = settings.crops if settings.crops == 1 else view_of(run.config.data, "ten_crop").crop
+    run, stored, settings = task.run, task.stored, task.settings
+    images = without_seen(task.images, np.asarray(seen), run.config, task.split)
+    crops: object = 1
+    if settings.crops > 1:  # only now, since a pack's pixels cannot be matched with files
+        images, crops = (
+            uncropped(images, run.config.data),
+            view_of(run.config.data, "ten_crop").crop,
+        )
     how = crops, run.paths, classes_among(images, settings) is None
     source = ranks.on_first(lambda: source_of(images, run.config, run.digest, how))
     if stored and stored.source == source:
         stored = replace(stored, assumptions=[*images.assumptions])
     else:
         stored = None
-    return Task(run, task.split, task.path, images, stored, images.fingerprint, source)
+    return replace(
+        task, images=images, stored=stored, fingerprint=images.fingerprint, source=source
+    )
 
 
-def _require_pair(first: Task, task: Task, digests: Sequence[np.ndarray] = ()) -> None:
-    both = f"{first.run.directory.path} and {task.run.directory.path}"
-    if task.run.classes != first.run.classes:
-        raise UserError(f"{both} have different classes, so they cannot be paired.")
-    if task.fingerprint != first.fingerprint or (digests and differ(*digests)):
-        raise UserError(
-            f"{both} would be scored on different images, so they cannot be paired. "
-            "Give data.root=DIR and split=val to score both on one set."
-        )
+def require_same_samples(tasks: Sequence[Task]) -> None:
+    def read(task: Task) -> np.ndarray | None:
+        images, cache = task.images, task.run.config.data.cache_dir
+        return contents(images, cache) if isinstance(images, Dataset) else None
+
+    first, *others = tasks
+    ours = read(first) if others else None
+    for task in others:
+        both = f"{first.run.directory.path} and {task.run.directory.path}"
+        if task.run.classes != first.run.classes:
+            raise UserError(f"{both} have different classes, so they cannot be paired.")
+        if task.fingerprint != first.fingerprint or (
+            ours is not None and (theirs := read(task)) is not None and differ(ours, theirs)
+        ):
+            raise UserError(
+                f"{both} would be scored on different images, so they cannot be paired. "
+                "Give data.root=DIR and split=val to score both on one set."
+            )
 
 
 def classes_among(images: Dataset, settings: EvalConfig) -> np.ndarray | None:

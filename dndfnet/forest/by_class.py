@@ -9,7 +9,7 @@ share them, which makes their logits one small matrix product. Many classes go i
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,7 +36,10 @@ def elements_a_block(device: torch.device) -> int:
 
 def pays(nodes: np.ndarray, samples: np.ndarray, leaves: int) -> bool:
     """Whether it beats the dense kernels, given each class's numbers of nodes and samples."""
-    dense_cost, cost = samples.sum() * leaves, nodes @ (samples + _SAMPLES_A_FETCH * (samples > 0))
+    dense_cost, cost = (
+        samples.sum() * leaves,
+        nodes.astype(np.int64) @ (samples + _SAMPLES_A_FETCH * (samples > 0)),
+    )
     is_large = samples.sum() >= len(samples) and dense_cost >= _LEAST_DENSE_LOGITS
     return bool(is_large and cost * _SLOWER_A_NODE <= dense_cost)
 
@@ -69,25 +72,36 @@ class Support:
 
         `least` is by default each class's smallest probability, which leaves nothing out.
         """
-        classes, width = pi.shape
+        return cls.of_each([pi], labels, least)[0]
+
+    @classmethod
+    def of_each(
+        cls, tables: Sequence[Tensor], labels: Tensor, least: float | None = None
+    ) -> list["Support | None"]:
+        """For trees of one shape. The host waits once, to learn how large all the supports are."""
+        classes, width = tables[0].shape
         samples = np.bincount(labels.numpy(), minlength=classes)
         if not (classes and pays(np.zeros(classes), samples, width)):
-            return None
-        base = pi.amin(1) if least is None else pi.new_full((classes,), least)
-        levels = [pi > base[:, None]]
-        if not 0 < int(levels[0].count_nonzero()) * _SLOWER_A_NODE < pi.numel():
-            return None
-        while half := levels[-1].shape[1] // 2:
-            levels.append(levels[-1][:, :half] | levels[-1][:, half:])
-        owners, leaves = levels[0].nonzero(as_tuple=True)
-        users, nodes = torch.cat(levels[:0:-1], dim=1).nonzero(as_tuple=True)
-        edges = torch.arange(classes + 1, device=pi.device)
-        found = [torch.searchsorted(each.contiguous(), edges) for each in (owners, users)]
-        starts = torch.stack(found).cpu().numpy()
-        if not pays(np.diff(starts[1]), samples, width):
-            return None
-        excess = pi[owners, leaves] - base[owners]
-        return cls(len(levels) - 1, base, owners, leaves, excess, nodes, starts)
+            return [None] * len(tables)
+        bases = [pi.amin(1) if least is None else pi.new_full((classes,), least) for pi in tables]
+        masks = [_needed(pi, base) for pi, base in zip(tables, bases, strict=True)]
+        counted = [mask.sum(1, dtype=torch.int32) for both in masks for mask in both]
+        counts = torch.stack(counted).view(len(tables), 2, classes).cpu().numpy()
+        found: list[Support | None] = []
+        for pi, base, both, sizes in zip(tables, bases, masks, counts, strict=True):
+            starts = np.pad(sizes.cumsum(1), ((0, 0), (1, 0)))
+            if not (
+                0 < starts[0, -1] * _SLOWER_A_NODE < pi.numel() and pays(sizes[1], samples, width)
+            ):
+                found.append(None)
+                continue
+            (owners, leaves), (_, nodes) = (
+                torch.nonzero_static(mask, size=size).unbind(1)
+                for mask, size in zip(both, starts[:, -1].tolist(), strict=True)
+            )
+            excess, depth = pi[owners, leaves] - base[owners], width.bit_length() - 1
+            found.append(cls(depth, base, owners, leaves, excess, nodes, starts))
+        return found
 
     def blocks(self, labels: Tensor, inputs: int) -> Iterator[Block]:
         """Every sample whose class has a leaf, once. `labels` are on the host."""
@@ -127,6 +141,14 @@ class Support:
         turns = turns.view(-1, self.depth) + nodes.numel() * is_right.flatten(0, 1)
         repeats = sent(is_spare)[:, :, None] | sent(is_repeat)[:, None]
         return Block(sent(samples), nodes, on_device, turns, repeats)
+
+
+def _needed(pi: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
+    """For each class, the leaves that have an excess of it, and the nodes above those."""
+    levels = [pi > least[:, None]]
+    while half := levels[-1].shape[1] // 2:
+        levels.append(levels[-1][:, :half] | levels[-1][:, half:])
+    return levels[0], torch.cat(levels[:0:-1], dim=1)
 
 
 def log_decisions(block: Block, inputs: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:

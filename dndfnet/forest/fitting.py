@@ -1,6 +1,6 @@
 """Updating a tree's leaves with its splits held fixed: eq. 12 of the supplement."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import chain
 
@@ -15,6 +15,8 @@ from dndfnet.forest.kernels import NEGLIGIBLE
 from dndfnet.forest.leaves import divide_by_mass, store
 from dndfnet.forest.sharding import ClassShard
 from dndfnet.forest.tree import Tree
+
+Rule = Callable[[Tensor], Tensor]  # on [classes, leaves]
 
 ROUTING_CACHE_BYTES = 1280 << 20  # holds one rank's share of a published step
 # A class leaves a leaf of which it has less than this share, and enters one with this share.
@@ -32,12 +34,14 @@ def fit_tree(
     cache_bytes: int = ROUTING_CACHE_BYTES,
     scouts: int | None = None,
     memory: float = 0.0,
+    rule: Rule | None = None,
 ) -> None:
     """The update multiplies, so a class needs some share of a leaf before it can grow there.
 
     Without `scouts`, the floor gives it that in every leaf. With them, it has only its present
     leaves and the likeliest leaf of that many of its samples, and negligible shares are dropped.
     With a `memory`, the present leaves count as that many such fits, and the result is the mean.
+    A `rule` replaces each iteration's counts, of all classes and ranks, before their division.
     """
     classes = len(tree.leaves)
     before = tree.leaves[shard.classes].clone() if memory else None
@@ -49,11 +53,12 @@ def fit_tree(
             update: _Dense | _ByClass = _Dense(tree, shard, own.clone(), cache_bytes)
         else:
             _enter(tree, shard, scouts, floor + LEAST_SHARE)
-            if support := Support.of(own, shard.labels, floor):
+            is_stock = not (rule or tree.splits.transform)
+            if is_stock and (support := Support.of(own, shard.labels, floor)):
                 update = _ByClass(tree, shard, support, cache_bytes)
             else:
                 update = _Dense(tree, shard, (own - floor).clamp_min_(0), cache_bytes)
-        counts, mass = _iterate(update, shard, iterations)
+        counts, mass = _iterate(update, shard, iterations, rule)
     reached = mass
     if scouts is not None:
         torch.threshold_(divide_by_mass(counts, update.of_entries(mass)), LEAST_SHARE, 0.0)
@@ -69,12 +74,16 @@ def fit_tree(
 
 
 def _iterate(
-    update: "_Dense | _ByClass", shard: ClassShard, iterations: int
+    update: "_Dense | _ByClass", shard: ClassShard, iterations: int, rule: Rule | None
 ) -> tuple[Tensor, Tensor]:
     """The last iteration's sums of ξ, and each leaf's total over all ranks."""
     pi, counts = update.start, torch.empty_like(update.start)
     for remaining in reversed(range(iterations)):
         update.count(pi, counts.zero_())
+        if rule:
+            table = counts.new_zeros(shard.all_classes[-1].stop, counts.shape[1])
+            table[shard.classes] = counts
+            counts.copy_(rule(shard.sum_over_ranks(table))[shard.classes])
         mass = shard.sum_over_ranks(update.mass(counts))
         if remaining:
             pi, counts = divide_by_mass(counts, update.of_entries(mass)), pi
@@ -92,7 +101,7 @@ def _enter(tree: Tree, shard: ClassShard, scouts: int, probability: float) -> No
     for width in (2**level for level in range(tree.depth)):
         node = leaf + (width - 1)
         f = matrix.index_select(0, node).mul_(inputs).sum(1) + splits.bias[node]
-        leaf.add_(f < 0, alpha=width)
+        leaf.add_(splits.transformed(f[:, None], node[:, None])[:, 0] < 0, alpha=width)
     own[labels, leaf] = own[labels, leaf].clamp_min(probability)
 
 
@@ -189,7 +198,8 @@ def _joined(blocks: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tenso
 
 
 @torch.no_grad()
-def refresh_tree(tree: Tree, counts: Tensor, decay: float) -> None:
+def refresh_tree(tree: Tree, counts: Tensor, decay: float, rule: Rule | None = None) -> None:
     """The online schedule: set the leaves from running class counts, then let those fade."""
-    store(tree.leaves, counts, counts.sum(0), tree.floor, len(counts))
+    weights = rule(counts.clone()) if rule else counts
+    store(tree.leaves, weights, weights.sum(0), tree.floor, len(counts))
     torch.threshold_(counts.mul_(decay), NEGLIGIBLE, 0.0)

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
 from dndfnet.forest import by_class
 from dndfnet.forest.by_class import Support, rows_of, to_device_of
@@ -44,13 +46,9 @@ class LogLoss(torch.autograd.Function):
             losses, blocks = by_class.walk(support, inputs.to(matrix.dtype), labels, matrix, bias)
             of_logits = [*chain(*blocks)]
         else:
-            counts = tree.running_counts if leaf_logits is None else torch.zeros_like(leaves)
-            losses, *of_logits = tree.kernels.walk(
-                tree.logits(inputs, matrix), labels, leaves, counts
-            )
-            if leaf_logits is not None and counts is not None:
-                # ∂L/∂log π_ℓy = −ξ_ℓ, so through the softmax ∂L/∂θ_ℓc = ξ_ℓ (π_ℓc − [c = y]).
-                of_leaves = leaves.mul_(counts.sum(0)).sub_(counts)
+            logits = tree.logits(inputs, matrix)
+            losses, of_f, of_leaves = _walk(tree, logits, labels, leaves, leaf_logits is not None)
+            of_logits = [of_f]
         # Not the dense matrix: 30 of those would take gigabytes, and it is quick to make again.
         ctx.save_for_backward(inputs, weight, bias, leaf_logits, of_leaves, *of_logits)
         # Saving the leaves would forbid a fit before backward, which usually does not need them.
@@ -71,6 +69,38 @@ class LogLoss(torch.autograd.Function):
         scale = upstream / max(len(inputs), 1)
         found = ctx.through_the_splits(ctx.splits, needs, scale, inputs, weight, *of_logits)
         return *found, of_leaves * scale if needs[3] else None, None, None, None
+
+
+class LossOfLogits(torch.autograd.Function):
+    """The walk alone, for logits that come from autograd."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, leaf_logits: Tensor | None, tree: "Tree", labels: Tensor
+    ) -> Tensor:
+        own = pad(logits, (0, tree.splits.spare_rows))  # a copy, which the walk overwrites
+        losses, of_f, of_leaves = _walk(tree, own, labels, tree.leaves, leaf_logits is not None)
+        ctx.save_for_backward(of_f[:, : logits.shape[1]], of_leaves)
+        return losses.mean()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Gradients:
+        of_f, of_leaves = ctx.saved_tensors
+        scale = upstream / max(len(of_f), 1)
+        return of_f * scale, of_leaves if of_leaves is None else of_leaves * scale, None, None
+
+
+def _walk(
+    tree: "Tree", logits: Tensor, labels: Tensor, leaves: Tensor, are_trained: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each sample's loss, and their sum's gradient for f and for any trained leaves."""
+    counts = torch.zeros_like(leaves) if are_trained else tree.running_counts
+    losses, of_f = tree.kernels.walk(logits, labels, leaves, counts)
+    if not are_trained or counts is None:
+        return losses, of_f, None
+    # ∂L/∂log π_ℓy = −ξ_ℓ, so through the softmax ∂L/∂θ_ℓc = ξ_ℓ (π_ℓc − [c = y]).
+    return losses, of_f, leaves.mul_(counts.sum(0)).sub_(counts)
 
 
 def _dense(

@@ -47,7 +47,10 @@ def _share(tree: Any, groups: Iterable[dist.ProcessGroup], wrapper: nn.Module) -
         if group.size() > 1:
             _wrappers[tree.splits] = weakref.ref(wrapper)
             for buffer in () if tree.splits.bias.is_meta else tree.buffers():
-                sent = buffer.cuda() if dist.get_backend(group) == "nccl" else buffer
+                # One that is on a card stays there, since the current device may be another.
+                sent = (
+                    buffer.cuda() if buffer.is_cpu and dist.get_backend(group) == "nccl" else buffer
+                )
                 dist.broadcast(sent, dist.get_global_rank(group, 0), group)
                 buffer.copy_(sent)
 

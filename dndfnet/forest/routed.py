@@ -21,12 +21,13 @@ _FEW_SAMPLES = 32
 class RoutedTree(nn.Module):
     def __init__(self, tree: Tree) -> None:
         super().__init__()
-        self.splits = copy.deepcopy(tree.splits).requires_grad_(False)
+        shared = {id(tree.splits.transform): tree.splits.transform}  # or its owner would be copied
+        self.splits = copy.deepcopy(tree.splits, shared).requires_grad_(False)
         self.leaves = SparseLeaves(tree.leaves)
 
     def forward(self, features: Tensor, paths: int) -> tuple[Tensor, Tensor]:
         """P(y | x), [samples, classes], and the mass that was dropped, [samples]."""
-        if self.splits.suits_the_cpu_kernels(features):
+        if self.suits_the_cpu_kernel(features):
             return _follow_on_the_cpu([self], features, paths)[0]
         pi, votes, dropped = self.leaves.dense(), [], []
         for block in self._blocks(features, paths):
@@ -35,6 +36,9 @@ class RoutedTree(nn.Module):
                 votes.append(followed.routing @ pi)
             dropped.append(followed.dropped)
         return torch.cat(votes), torch.cat(dropped)
+
+    def suits_the_cpu_kernel(self, features: Tensor) -> bool:
+        return self.splits.transform is None and self.splits.suits_the_cpu_kernels(features)
 
     def follow(self, features: Tensor, paths: int) -> Followed:
         root = torch.ones_like(features[:, :1], dtype=self.leaves.least.dtype)
@@ -92,7 +96,7 @@ class RoutedForest(nn.Module):
 
     def _votes(self, features: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         trees = cast(list[RoutedTree], list(self.trees))
-        if trees[0].splits.suits_the_cpu_kernels(features) and len(features) <= _FEW_SAMPLES:
+        if trees[0].suits_the_cpu_kernel(features) and len(features) <= _FEW_SAMPLES:
             return iter(_follow_on_the_cpu(trees, features, self.paths))
         return (tree(features, self.paths) for tree in trees)
 

@@ -4,6 +4,7 @@ Classes meet in eq. 12 only through each leaf's normaliser. Once a rank has all 
 its classes, an iteration sums one number a leaf over the ranks rather than all of π.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -39,18 +40,26 @@ class ClassShard:
 def shard_by_class(
     features: Tensor, labels: Tensor, classes: int, group: dist.ProcessGroup | None
 ) -> ClassShard:
-    """Deal runs of classes to the ranks, with about as many samples to each."""
+    return dealer(labels, classes, group, like=features)(features)
+
+
+def dealer(
+    labels: Tensor, classes: int, group: dist.ProcessGroup | None, like: Tensor
+) -> Callable[[Tensor], ClassShard]:
+    """For any features of these samples: deals runs of classes, with about as many to each rank."""
     # In order of class, a row of π and of the counts stays in cache for all of its samples.
     labels, order = labels.cpu().sort(stable=True)
-    features = features.index_select(0, to_device_of(features, order))
+    order = to_device_of(like, order)
     if group is None:
         every_class = slice(0, classes)
-        return ClassShard(features, labels, every_class, [every_class], None)
+        return lambda x: ClassShard(
+            x.index_select(0, order), labels, every_class, [every_class], None
+        )
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     # Who holds how many of each class says who sends what, for one wait of the host.
     holdings = labels.new_zeros(ranks, classes)
     holdings[rank] = labels.bincount(minlength=classes)
-    holdings = to_device_of(features, holdings)
+    holdings = to_device_of(like, holdings)
     dist.all_reduce(holdings, group=group)
     holdings = holdings.cpu()
     everywhere = holdings.sum(0)
@@ -61,7 +70,11 @@ def shard_by_class(
     mine = all_classes[rank]
     sending = [int(holdings[rank, rows].sum()) for rows in all_classes]
     receiving = holdings[:, mine].sum(1).tolist()
-    received = features.new_empty(sum(receiving), features.shape[1])
-    dist.all_to_all_single(received, features, receiving, sending, group)
     labels = torch.cat([torch.repeat_interleave(counts) for counts in holdings[:, mine]])
-    return ClassShard(received, labels, mine, all_classes, group)
+
+    def deal(features: Tensor) -> ClassShard:
+        received = features.new_empty(sum(receiving), features.shape[1])
+        dist.all_to_all_single(received, features.index_select(0, order), receiving, sending, group)
+        return ClassShard(received, labels, mine, all_classes, group)
+
+    return deal

@@ -1,6 +1,6 @@
 """The linear functions f_n of one tree's split nodes, each over a random subset of the inputs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,6 +49,8 @@ class Splits(nn.Module):
 
     columns: Tensor | None
     mask: Tensor | None
+    # From the linear functions' values and their nodes to f, if those are not f already.
+    transform: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -138,14 +140,26 @@ class Splits(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """f, [samples, nodes], under autograd."""
-        return plain_logits(self._chosen(features), self.weight, self.bias, self.mask)
+        logits = plain_logits(self._chosen(features), self.weight, self.bias, self.mask)
+        return self.transformed(logits)
+
+    def transformed(self, logits: Tensor, nodes: Tensor | None = None) -> Tensor:
+        """Of these `nodes`, or of all. Any spare column stays as it is."""
+        if self.transform is None:
+            return logits
+        if nodes is not None:
+            return self.transform(logits, nodes).to(logits.dtype)
+        nodes = torch.arange(count := len(self.weight), device=logits.device)
+        own = self.transform(logits[:, :count], nodes).to(logits.dtype)
+        return _padded(own, 0, logits.shape[1] - count).contiguous()
 
     def at(self, features: Tensor, nodes: Tensor) -> Tensor:
         """f of only some nodes for each sample, whose numbers `nodes` holds as [samples, k]."""
         weight = self.weight[nodes]
         if self.mask is not None:
             weight = plain.spread(weight, self.mask[nodes], self.in_features)
-        return (weight * self._chosen(features)[:, None].to(weight.dtype)).sum(2) + self.bias[nodes]
+        products = (weight * self._chosen(features)[:, None].to(weight.dtype)).sum(2)
+        return self.transformed(products + self.bias[nodes], nodes)
 
     def weight_gradient(self, logit_gradient: Tensor, inputs: Tensor) -> Tensor | None:
         """∂L/∂weight, or None inside `held`, which collects it instead."""
@@ -178,7 +192,8 @@ class Splits(nn.Module):
             yield
             self._held_matrix = None
             if self._held_gradient is not None:
-                self.weight.grad = self._gather(self._held_gradient)
+                gradient, other = self._gather(self._held_gradient), self.weight.grad
+                self.weight.grad = gradient if other is None else gradient.add_(other)
         finally:
             self.is_held, self._held_matrix, self._held_gradient = False, None, None
 

@@ -10,7 +10,7 @@ from dndfnet.forest.by_class import Support, to_device_of
 from dndfnet.forest.kernels import BLOCK_ELEMENTS, NEGLIGIBLE, Kernels, plain
 from dndfnet.forest.kernels.choice import Walking, warm_up
 from dndfnet.forest.leaves import WideBuffers
-from dndfnet.forest.log_loss import LogLoss
+from dndfnet.forest.log_loss import LogLoss, LossOfLogits
 from dndfnet.forest.modes import is_traced
 from dndfnet.forest.products import linear
 from dndfnet.forest.replicas import enrol
@@ -93,11 +93,11 @@ class Tree(WideBuffers):
         if few and splits.suits_the_cpu_kernels(features):
             from dndfnet.forest.kernels import cpu_sparse
 
-            yield cpu_sparse.logits(features, *splits.packed)
+            yield splits.transformed(cpu_sparse.logits(features, *splits.packed))
             return
         matrix = splits.matrix()
         for block in self._blocks(features):
-            yield self.logits(splits.inputs(block), matrix)
+            yield splits.transformed(self.logits(splits.inputs(block), matrix))
 
     def _blocks(self, features: Tensor) -> tuple[Tensor, ...]:
         return features.split(max(1, BLOCK_ELEMENTS // self.like_leaves.shape[1]))
@@ -134,6 +134,9 @@ class Tree(WideBuffers):
             return -(labels * self.forward(features).clamp_min(NEGLIGIBLE).log()).sum(1).mean()
         if like.requires_grad or not splits.admits_kernels(features, labels, like, trained):
             return plain.loss(splits(features), to_device_of(like, labels), self.distributions())
+        if splits.transform:
+            logits = splits(features).to(self._walking().dtype)
+            return LossOfLogits.apply(logits, trained, self, labels)
         support = self.support
         # Elsewhere, looking at the leaves would stall a GPU or be repeated for each micro-batch.
         if not (support or splits.is_held or self._needs_counts) and like.is_cpu:

@@ -17,18 +17,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from dndfnet import outages
+from dndfnet.config.registry import is_plugin_head
 from dndfnet.config.run import ADJUSTABLE, Config, differences
 from dndfnet.data.finding.class_names import class_names
 from dndfnet.errors import UserError
 from dndfnet.files import replacing_with_folder
 from dndfnet.forest.checks import require_whole
+from dndfnet.formats import upgraded
 from dndfnet.inference import onnx_file
 from dndfnet.inference.model import Model
 from dndfnet.inference.saved_run import SavedRun
 from dndfnet.models.network import Network
 from dndfnet.outputs import InTheWay
 
-FORMAT_VERSION = 2
 _METADATA_KEY = "dndfnet"
 
 
@@ -73,7 +74,7 @@ def _is_export_of(saved: SavedRun, path: Path) -> bool:
     """At any step of that run, and not of an earlier run in the same folder."""
     try:
         header = _header(path)
-        config = Config.model_validate(header["config"])
+        config = Config.from_stored(header["config"])
         if "run" in header:
             is_same = header["run"] == _identity(saved)
         else:
@@ -156,19 +157,20 @@ def _header(path: Path) -> dict[str, Any]:
 
 def _read_exported(path: Path) -> Model:
     try:
-        header = _header(path)
-        if header["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was exported by a newer dndfnet. Upgrade dndfnet.")
-        config, paths = Config.model_validate(header["config"]), header.get("paths")
-        # A routed model's dense leaves never take any memory.
+        header = upgraded("export", _header(path), path)
+        config, paths = Config.from_stored(header["config"]), header.get("paths")
+        # A routed model's dense leaves never take any memory, unless a plug-in builds it.
+        is_empty = paths and not is_plugin_head(config.head)
         network = Network(
             config,
             len(header["classes"]),
-            head_device="meta" if paths else "cpu",
+            head_device="meta" if is_empty else "cpu",
             definition=header.get("backbone"),
         )
         if paths:
-            network.follow_only(paths).classifiers.to_empty(device="cpu")
+            network.follow_only(paths)
+        if is_empty:
+            network.classifiers.to_empty(device="cpu")
         network.load_state_dict(load_file(path))
     except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]

@@ -25,7 +25,8 @@ from dndfnet.data.decoding.batches import in_requests
 from dndfnet.data.finding.index_cache import cache_folder
 from dndfnet.data.loading import load
 from dndfnet.errors import UserError
-from dndfnet.files import locked, write_file, write_json
+from dndfnet.files import locked, read_bytes, write_file, write_json
+from dndfnet.formats import VERSIONS
 from dndfnet.inference.sources import source_of, weights_digest
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, send
@@ -34,7 +35,6 @@ from dndfnet.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 _IMAGES_A_PART = 512
 
 
@@ -73,7 +73,8 @@ class _Store:
         self.images, self.network, self.config, self.device = images, network, config, device
         self.shape = len(images), sum(network.backbone.channels)
         self.file = (
-            cache_folder(config.data.cache_dir) / f"features-v{FORMAT_VERSION}-{self._key()}.npy"
+            cache_folder(config.data.cache_dir)
+            / f"features-v{VERSIONS['features']}-{self._key()}.npy"
         )
         self.unreadable_file = self.file.with_suffix(".json")
         self.parts = range(0, len(images), _IMAGES_A_PART)  # each is known by its first image
@@ -86,7 +87,7 @@ class _Store:
             return False
 
     def unreadable(self) -> dict[int, str]:
-        failed = json.loads(outages.reading(self.unreadable_file.read_bytes, self.unreadable_file))
+        failed = json.loads(read_bytes(self.unreadable_file))
         return {int(position): reason for position, reason in failed.items()}
 
     def prepare(self) -> None:

@@ -16,7 +16,7 @@ from dndfnet.forest.explanation import TreePath, likeliest_paths
 from dndfnet.forest.kernels import NEGLIGIBLE
 from dndfnet.forest.modes import values_of
 from dndfnet.inference.branches import Branch, Branches
-from dndfnet.models.heads import RoutedHead
+from dndfnet.models.forest_head import RoutedHead
 from dndfnet.models.network import Network
 
 # Bicubic resizing and added noise take floats outside their range, but not far on average.

@@ -9,18 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from dndfnet import outages
 from dndfnet.config.data import DataConfig
 from dndfnet.config.run import Config
 from dndfnet.data.contents import among, contents
 from dndfnet.data.splits import Dataset, open_dataset
 from dndfnet.errors import Outage, UserError
-from dndfnet.files import write_file
+from dndfnet.files import read_bytes, write_file
+from dndfnet.formats import stamp, upgraded
 from dndfnet.inference.saved_run import SavedRun, is_weights_file
 from dndfnet.models.weights_file import file_digest
 from dndfnet.runtime.run_dir import RunDir
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Origin:
         return cls(images.fingerprint, start_of(config), names, read)
 
     def save(self, run: RunDir) -> None:
-        arrays = {"format_version": FORMAT_VERSION, **vars(self)}
+        arrays = stamp("origin") | vars(self)
         write_file(run.origin_file, lambda file: np.savez(file, **arrays))
 
     @classmethod
@@ -48,11 +46,10 @@ class Origin:
         """None if the checkpoint has no sound one beside it, as in the first releases."""
         path = saved.directory.origin_file
         faults = FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError
-        with suppress(*faults), np.load(io.BytesIO(outages.reading(path.read_bytes, path))) as file:
-            if file["format_version"] > FORMAT_VERSION:
-                raise UserError(f"{path} was written by a newer dndfnet. Upgrade dndfnet.")
-            if (fingerprint := str(file["fingerprint"])) == saved.fingerprint:
-                return cls(fingerprint, str(file["start"]), file["names"], file["contents"])
+        with suppress(*faults), np.load(io.BytesIO(read_bytes(path))) as file:
+            stored = upgraded("origin", file, path)
+            if (fingerprint := str(stored["fingerprint"])) == saved.fingerprint:
+                return cls(fingerprint, str(stored["start"]), stored["names"], stored["contents"])
         return None
 
 

@@ -16,6 +16,7 @@ from dndfnet.runtime.checkpoints import (
     DamagedCheckpoint,
     checkpoint_path,
     list_checkpoints,
+    newest_header,
     newest_sound_checkpoint,
 )
 from dndfnet.runtime.device import layout_for
@@ -77,22 +78,18 @@ class SavedRun:
     def glance(cls, path: str | Path) -> "SavedRun | None":
         """At the newest checkpoint, without reading its tensors. None if there is none."""
         path = Path(path)
-        for file in [path] if path.is_file() else list_checkpoints(RunDir(path).checkpoints)[::-1]:
-            with suppress(DamagedCheckpoint):
-                folder = file.parents[file.parent.name == "checkpoints"]
-                return cls(RunDir(folder), Checkpoint.open(file, check=False))
+        if not path.is_file():
+            newest = newest_header(RunDir(path).checkpoints)
+            return cls(RunDir(path), newest) if newest else None
+        with suppress(DamagedCheckpoint):
+            folder = path.parents[path.parent.name == "checkpoints"]
+            return cls(RunDir(folder), Checkpoint.open(path, check=False))
         return None
 
     @cached_property
     def config(self) -> Config:
         """With the data where the run's last command said that it is."""
-        try:
-            config = Config.model_validate(self.checkpoint.header["config"])
-        except (KeyError, ValueError) as error:
-            raise UserError(
-                f"{self.checkpoint.path} has settings that this dndfnet does not know. "
-                "Upgrade dndfnet."
-            ) from error
+        config = self.checkpoint.config
         if self.directory.config_file.exists():
             with suppress(UserError):  # a checkpoint is whole without it
                 last = self.directory.read_config()

@@ -21,7 +21,7 @@ _VARIABLES = {f"wandb.{key}": f"WANDB_{key.upper()}" for key in ("mode", "projec
 _KEPT = {"checkpoint.keep_every_epochs", "data.skip_suffixes"}
 
 
-def given_in(arguments: Iterable[str]) -> set[str]:
+def overridden_keys(arguments: Iterable[str]) -> set[str]:
     """The keys that the arguments override. A choice of preset stays whole, as in cluster=gpu."""
     pairs = (argument.lstrip("+~").partition("=") for argument in arguments if "=" in argument)
     return {f"{key}={value}" if key in ("cluster", "data") else key for key, _, value in pairs}
@@ -59,7 +59,7 @@ def _given_to(run: RunDir) -> set[str]:
         if "given" in start:
             keys.update(start["given"])
         else:  # the first releases kept only the command line, which in Python has no overrides
-            typed = given_in(shlex.split(start["command"]))
+            typed = overridden_keys(shlex.split(start["command"]))
             keys |= typed if typed & {"experiment", "run_dir"} else typed | ADJUSTABLE
     return keys
 

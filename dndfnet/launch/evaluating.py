@@ -2,11 +2,11 @@
 
 import logging
 import textwrap
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dndfnet import outages
 from dndfnet.config.evaluation import EvalConfig
@@ -14,50 +14,55 @@ from dndfnet.config.run import Config
 from dndfnet.config.validation import checked
 from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.errors import UserError
-from dndfnet.evaluation.runs import Run, Side
-from dndfnet.evaluation.sides import score_sides
-from dndfnet.evaluation.training_error import with_training_errors
+from dndfnet.evaluation.rows import Row, Run
+from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
 from dndfnet.inference.exported import forest_options, require_forest
 from dndfnet.inference.saved_run import SavedRun
 from dndfnet.inference.sources import weights_digest
 from dndfnet.launch.run_names import folder_name
 from dndfnet.launch.settings import run_config
 from dndfnet.outputs import InTheWay
+from dndfnet.reports.comparison import Pair
 from dndfnet.reports.folder import ReportFolder
-from dndfnet.reports.naming import require_names
+from dndfnet.reports.naming import named, require_names
+from dndfnet.reports.summary import Outline
 from dndfnet.reports.writing import write_report
 from dndfnet.runtime.distributed import Ranks
-from dndfnet.runtime.run_dir import RunDir
+from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 
 log = logging.getLogger(__name__)
+
+_PRINTED_OF_A_RUN = "heads", "comparison", "over_seeds"
+_PRINTED = "grid", "settings", "chosen", "table2", "gain"
 
 
 def evaluate_runs(settings: EvalConfig, ranks: Ranks) -> Path:
     """One run or an ensemble, and any baseline. Gives the report's folder."""
     require_names(settings.names, 2 if settings.baseline else 1)
     if settings.timm:
-        sides = [[_timm_run(settings.timm, settings)]]
+        runs = [[_timm_run(settings.timm, settings)]]
     else:
-        sides = [[open_run(path, settings.checkpoint, settings, ranks) for path in settings.run]]
+        runs = [[open_run(path, settings.checkpoint, settings, ranks) for path in settings.run]]
     if settings.baseline:
-        sides.append(open_baseline(settings, ranks))
+        runs.append(open_baseline(settings, ranks))
     of_forests = forest_options(settings.paths, settings.temperature)
-    require_forest([each.config for side in sides for each in side], of_forests)
-    run, *others = score_sides(sides, settings, ranks)
+    require_forest([each.config for own in runs for each in own], of_forests)
+    requests = [Request(own, settings, as_ensemble=True) for own in runs]
+    run, *others = rows = cast(list[Row], score_rows(requests, ranks, paired=True))
     if others:
-        run, *others = (with_training_errors(side, ranks) for side in (run, *others))
+        rows = [with_training_errors(row, ranks) for row in rows]
     folder = Path(settings.out) if settings.out else _folder_of(run)
     if not ranks.is_first:
         return folder
 
-    baseline = others[0] if others else None
-    if baseline and not (_folder_of(baseline) / "report.json").exists():
-        try:
-            write_report(ReportFolder(_folder_of(baseline)), baseline, None)
-        except (OSError, InTheWay) as error:
-            log.warning(f"The baseline gets no report of its own: {error}")
-    publish(write_report, (run, baseline), folder, settings)
+    for baseline in rows[1:]:
+        if not (_folder_of(baseline) / "report.json").exists():
+            try:
+                write_report(ReportFolder(_folder_of(baseline)), _outline([baseline], ()))
+            except (OSError, InTheWay) as error:
+                log.warning(f"The baseline gets no report of its own: {error}")
+    publish(_outline(rows, settings.names), folder, settings)
     directory = run.first.directory
     if folder == directory.eval and not of_forests and run.first.saved:
         mode = run.first.config.wandb.mode if directory.config_file.exists() else "disabled"
@@ -66,11 +71,10 @@ def evaluate_runs(settings: EvalConfig, ranks: Ranks) -> Path:
     return folder
 
 
-def runs_in(folder: Path) -> list[Path]:
-    """The runs of a sweep's folder; none if it is a run itself."""
-    if RunDir(folder).config_file.exists() or RunDir(folder).checkpoints.exists():
-        return []
-    return sorted(config.parent for config in folder.glob("*/config.yaml"))
+def _outline(rows: Sequence[Row], names: Sequence[str]) -> Outline:
+    rows = named(rows, names)
+    title = " against ".join(row.name for row in rows)
+    return Outline("run", title, rows, [Pair(rows[0], each) for each in rows[1:]])
 
 
 def open_baseline(settings: EvalConfig, ranks: Ranks) -> list[Run]:
@@ -123,19 +127,20 @@ def _with_replacements(values: dict[str, Any], settings: EvalConfig) -> Config:
     return checked(Config, values)
 
 
-def _folder_of(side: Side) -> Path:
-    folder = side.first.directory.eval
-    return folder / "ensemble" if len(side.runs) > 1 else folder
+def _folder_of(row: Row) -> Path:
+    folder = row.first.directory.eval
+    return folder / "ensemble" if len(row.runs) > 1 else folder
 
 
-def publish(write: Callable, contents: tuple, usual: Path, settings: EvalConfig) -> Path:
-    """Write any kind of report, and print its verdict. Gives its folder."""
+def publish(outline: Outline, usual: Path, settings: EvalConfig) -> Path:
+    """Write the report, and print its main tables and its verdict. Gives its folder."""
     folder = Path(settings.out or usual)
     try:
-        report, tables = write(ReportFolder(folder, settings.overwrite), *contents, settings.names)
+        report, tables = write_report(ReportFolder(folder, settings.overwrite), outline)
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Give out=DIR.") from error
-    for table in tables:
+    printed = _PRINTED_OF_A_RUN if outline.kind == "run" else _PRINTED
+    for table in (table for table in tables if table.name in printed):
         log.info(f"\n{table.text()}")
     fill = partial(textwrap.fill, width=100, break_on_hyphens=False)
     log.info(f"\n{fill(report['verdict'])}")

@@ -11,8 +11,9 @@ from pathlib import Path
 from hydra.core.override_parser.types import Override
 
 from dndfnet import outages
-from dndfnet.config.run import ADJUSTABLE, is_operational
-from dndfnet.runtime.run_dir import RunDir
+from dndfnet.config.run import ADJUSTABLE, Config, is_operational
+from dndfnet.runtime.run_dir import RunDir, runs_in
+from dndfnet.training.run_state import RunState, run_state
 
 
 def default_folders(
@@ -37,26 +38,40 @@ def default_run_dir(experiment: str, overrides: Sequence[Override]) -> str:
     values = {each.key_or_group: each.value() for each in overrides}
     given = tuple((key, str(values[key])) for key in {*ADJUSTABLE, "data.root"} & values.keys())
     suiting = (folder for folder in taken if _suits(folder, given, outages.commands))
-    return str(next(suiting, None) or otherwise(taken, new))
+    return str(next(suiting, None) or next_free_folder(taken, new))
 
 
-def otherwise(taken: Sequence[Path], new: Path) -> Path:
+def next_free_folder(taken: Sequence[Path], new: Path) -> Path:
     """Where no folder suits. A requeued job goes on or is refused, and never begins anew."""
     if taken and int(os.environ.get("SLURM_RESTART_COUNT") or 0) and not new.exists():
         return max(taken, key=lambda folder: folder.stat().st_mtime)
     return new
 
 
+def difference_from(config: Config) -> str | None:
+    """What sets its folder apart from the run that these settings would train from nothing."""
+    if runs_in(Path(config.run_dir)):
+        return "is a sweep."
+    found = _state_with_inputs(config).mismatch("schedule")
+    return found and found.cause + "." * ("\n" not in found.cause)
+
+
+def _state_with_inputs(config: Config) -> RunState:
+    """Samples that are out of reach count as the same, and training will then name them."""
+    from dndfnet.inference.origin import training_samples  # which needs torch
+
+    return run_state(config, training_samples(config.data))
+
+
 @lru_cache  # a sweep asks for each of its runs
 def _suits(folder: Path, given: tuple[tuple[str, str], ...], _command: int) -> bool:
-    from dndfnet.training.resuming import has_other_samples  # which needs torch
-
     run, settings = _run_in(folder), dict(given)
     assert run
     config = run.read_config()
     if root := settings.pop("data.root", None):
         data = config.data.model_copy(update={"root": str(Path(root).expanduser())})
-        if has_other_samples(run, config.model_copy(update={"data": data})):
+        there = config.model_copy(update={"data": data, "run_dir": str(run.path)})
+        if _state_with_inputs(there).mismatch("adjusted", "schedule", "max_steps", "start"):
             return False
     starts = run.read_provenance()["starts"]
     first = starts[0]["settings"] if starts else config.result_settings()
@@ -64,7 +79,7 @@ def _suits(folder: Path, given: tuple[tuple[str, str], ...], _command: int) -> b
 
 
 def _run_in(folder: Path) -> RunDir | None:
-    runs = [folder, *sorted(file.parent for file in folder.glob("*/config.yaml"))]
+    runs = [folder, *runs_in(folder)]
     return next((r for r in map(RunDir, runs) if r.config_file.exists() and r.has_trained()), None)
 
 

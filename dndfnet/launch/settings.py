@@ -1,28 +1,69 @@
 """The checked settings of a run or of an evaluation, from its command line."""
 
 import logging
+import os
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.core.override_parser.types import Override
+from pydantic import create_model
 
 from dndfnet.config import evaluation
+from dndfnet.config.base import Settings
 from dndfnet.config.evaluation import EvalConfig
-from dndfnet.config.overrides import Layer, composed, layers, parse
+from dndfnet.config.overrides import Layer, composed, layers, parse, take_own
 from dndfnet.config.registry import head_settings
 from dndfnet.config.run import PATH_KEYS, Config, as_typed, flatten
 from dndfnet.config.training import USUAL_RATES
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
-from dndfnet.launch.continuing import given_in, inherited
-from dndfnet.launch.run_names import default_folders, otherwise
-from dndfnet.runtime.run_dir import Commanded, RunDir
+from dndfnet.launch.continuing import inherited, overridden_keys
+from dndfnet.launch.run_names import default_folders, difference_from, next_free_folder
+from dndfnet.runtime.run_dir import OverriddenConfig, RunDir
 
 log = logging.getLogger(__name__)
 
+S = TypeVar("S", bound=Settings)
+
+MULTIRUN = {"--multirun", "-m"}
+STUDY_FILE = "study.json"
 _OF_SCALING = {"network.normalize_features", "network.standardize_features"}
+
+
+def is_a_study(arguments: Sequence[str]) -> bool:
+    """A grid and a fair sweep count too."""
+    groups = {str(each).lstrip("+").partition("=")[0].partition(".")[0] for each in arguments}
+    return bool(groups & {*MULTIRUN, "sweep", "study", "stages"}) or names_a_study_file(arguments)
+
+
+def names_a_study_file(arguments: Sequence[str]) -> bool:
+    given = dict(str(each).lstrip("+").partition("=")[::2] for each in arguments)
+    has_one = "run_dir" in given and Path(given["run_dir"], STUDY_FILE).expanduser().is_file()
+    return "study" in given or has_one
+
+
+def group_settings(
+    kind: type[S], group: str, arguments: Sequence[str]
+) -> tuple[S, str | None, list[str]]:
+    """Those under GROUP.*, the value of GROUP itself, and the other overrides."""
+    keys = {
+        key
+        for each in arguments
+        if (key := each.partition("=")[0]).lstrip("+").partition(".")[0] == group
+    }
+    own, others = take_own(arguments, keys)
+    name, holder = own.pop(group, None), _holder(kind, group)
+    values = composed(holder, parse([f"{key}={value}" for key, value in own.items()], ()))
+    return getattr(checked(holder, values), group), name, others
+
+
+@cache
+def _holder(kind: type[Settings], group: str) -> type[Settings]:
+    fields: dict[str, Any] = {group: (kind, ...)}
+    return create_model(group, __base__=Settings, **fields)
 
 
 def run_config(arguments: Sequence[str]) -> Config:
@@ -44,18 +85,24 @@ def _in_default_folder(values: dict[str, Any], overrides: Sequence[Override]) ->
     *taken, new = default_folders(values["experiment"], overrides, ignored)
     difference = None
     for folder in taken:
-        from dndfnet.training.resuming import other_run_in  # which needs torch
-
-        if not (difference := other_run_in(RunDir(folder), config := placed(folder))):
+        if not (difference := difference_from(config := placed(folder))):
             return config
-    if (folder := otherwise(taken, new)) == new and difference:
-        log.warning(f"This is a new run, because {taken[-1]} {difference}.")
+    if (folder := next_free_folder(taken, new)) == new and difference:
+        log.warning(f"This is a new run, because {taken[-1]} {difference}")
     return placed(folder)
 
 
 def eval_config(arguments: Sequence[str]) -> EvalConfig:
     overrides = parse(arguments, evaluation.PATH_KEYS)
     return checked(EvalConfig, composed(EvalConfig, overrides, evaluation.PATH_KEYS))
+
+
+def scoring_of(config: Config, *overrides: str) -> EvalConfig:
+    """With the data where it is now, which may have moved since the last checkpoint was saved."""
+    settings = eval_config(overrides)
+    data = {k: getattr(config.data, k) if v is None else v for k, v in settings.data.items()}
+    own = {"run": (config.run_dir,), "data": data, "wandb": {"mode": config.wandb.mode}}
+    return settings.model_copy(update=own)
 
 
 def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
@@ -71,6 +118,9 @@ def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
     given = {key for layer in written if layer.is_the_users for key in layer.values}
     if _are_vectors(values["data"]) and not given & _OF_SCALING:  # they may come at any scale
         values["network"] |= {"normalize_features": False, "standardize_features": True}
+    is_chosen = "wandb.mode" in given or "WANDB_MODE" in os.environ
+    if "WANDB_SWEEP_ID" in os.environ and not is_chosen:  # its agent waits for the results
+        values["wandb"]["mode"] = "online"
     if isinstance(values["planned"], list) and "planned" not in given:
         values["planned"] = [key for key in values["planned"] if key not in given]
     return values
@@ -119,7 +169,7 @@ def _classes_in(file: Path) -> list[str]:
 
 
 def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
-    given = given_in(f"{each.key_or_group}={each.value()}" for each in overrides)
+    given = overridden_keys(f"{each.key_or_group}={each.value()}" for each in overrides)
     start = values["init_from"] or values["backbone"]["init_from"]
     if start and "backbone.embedding" not in given:  # it decides what the weights are called
         from dndfnet.inference.saved_run import SavedRun
@@ -133,7 +183,7 @@ def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Con
         (values.setdefault(group, {}) if group else values)[name] = value
     if isinstance(values["planned"], list | tuple):
         values["planned"] = [key for key in values["planned"] if key not in given]
-    config = checked(Commanded, values | {"given": sorted(given)})
+    config = checked(OverriddenConfig, values | {"overridden": sorted(given)})
     shaping = config.result_settings().keys() & config.effective().keys()
     shaping -= {key for key in shaping if config.backbone.inputs and key.startswith("backbone.")}
     kept = [f"{k}={as_typed(v)}" for k, v in own.items() if k in shaping and presets.get(k, v) != v]

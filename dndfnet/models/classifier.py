@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dndfnet.forest.tree import Tree, Watcher
-from dndfnet.models.heads import Cost, ForestHead, Head, RoutedHead
+from dndfnet.models.forest_head import ForestHead, RoutedHead
+from dndfnet.models.heads import Cost, Head
 
 
 class Votes(NamedTuple):

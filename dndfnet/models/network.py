@@ -1,5 +1,6 @@
 """A backbone with a neck and a head at each tap."""
 
+import gc
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dndfnet.config.registry import BACKBONES
+from dndfnet.config.registry import BACKBONES, is_plugin_head
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 from dndfnet.models import controls, googlenet, lenet  # noqa: F401  (they register themselves)
@@ -66,6 +67,8 @@ class Network(Classifier):
         # Columns far from zero keep their digits only if they are centred before any rounding.
         self._takes_float64 = settings.standardize_features and not settings.normalize_features
         self.lay_out("channels_last")
+        if config.has_trees and is_plugin_head(config.head):
+            gc.collect()  # an earlier one may refer to itself, and so still hold its memory
         with torch.device(head_device if config.has_trees else "cpu"):
             self.classifiers = nn.ModuleList(build_head(config, n, classes) for n in self.widths)
 

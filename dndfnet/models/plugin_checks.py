@@ -15,10 +15,11 @@ from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 from dndfnet.forest.tree import Tree
 from dndfnet.models.backbone import output_of
+from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.heads import Head, build_head
 from dndfnet.models.network import Network, build_backbone
 
-_SAMPLES, _IMAGES = 16, 2
+_SAMPLES, _IMAGES, _DEPTH = 16, 2, 8
 
 
 def check_plugins(config: Config, network: Network, classes: int) -> None:
@@ -35,12 +36,16 @@ def check_plugins(config: Config, network: Network, classes: int) -> None:
 
 
 def _check_head(config: Config, width: int, classes: int) -> None:
+    small = config.forest.model_copy(update={"trees": 1, "depth": min(config.forest.depth, _DEPTH)})
+    config = config.model_copy(update={"forest": small})
     head, what = build_head(config, width, classes), f"The head {config.head}"
+    if isinstance(head, ForestHead):
+        _check_methods(head, config, what)
     for name, tree in head.named_modules():
-        if isinstance(tree, Tree) and tree.trained_leaves is None:
+        if isinstance(tree, Tree) and tree.trained_leaves is None and tree not in head.trees:
             raise UserError(
                 f"{what} holds a dndfnet.Forest as {name.partition('.trees.')[0]}, whose leaves "
-                "only head=forest can fit to a whole batch. Use that, or build the Forest with "
+                "nothing would fit. Subclass dndfnet.ForestHead, or build the Forest with "
                 "leaf_schedule='gradient'."
             )
     features = torch.randn(_SAMPLES, width) * torch.logspace(-0.5, 1, _SAMPLES)[:, None]
@@ -54,6 +59,35 @@ def _check_head(config: Config, width: int, classes: int) -> None:
         raise UserError(
             f"{what} gives probabilities, which would be taken for logits. Return logits or "
             "log-probabilities, as from log_softmax(1)."
+        )
+
+
+def _check_methods(head: ForestHead, config: Config, what: str) -> None:
+    head.reach(0.5)
+    (tree,), leaves = head.trees, 2**head.depth
+    logits, nodes = torch.randn(_SAMPLES, leaves - 1), torch.arange(leaves - 1)
+    changed, some = head.split_logits(logits.clone(), nodes), torch.randint(leaves - 1, (2, 3))
+    if not (isinstance(changed, Tensor) and changed.shape == logits.shape) or not torch.allclose(
+        head.split_logits(logits[:2].gather(1, some), some), changed[:2].gather(1, some), atol=1e-5
+    ):
+        raise UserError(
+            f"{what}'s split_logits must change each logit by itself, as it is also given only a "
+            "few samples and nodes. Use `nodes` to tell the splits apart, and draw nothing."
+        )
+    penalty = head.penalty(tree, torch.full((leaves,), 1 / leaves, requires_grad=True))
+    if head.has_a_penalty and not (isinstance(penalty, Tensor) and penalty.numel() == 1):
+        raise UserError(f"{what}'s penalty must be one number, as a tensor.")
+    counts = torch.rand(leaves, len(tree.leaves)) * (torch.arange(leaves) > 0)[:, None]
+    weights = head.leaf_rule(counts.clone())
+    if not (isinstance(weights, Tensor) and weights.shape == counts.shape and weights.min() >= 0):
+        raise UserError(
+            f"{what}'s leaf_rule must give [leaves, classes] numbers, none of them negative or "
+            "NaN, also for a leaf whose counts are all zero."
+        )
+    if head.changes("leaf_rule") and config.forest.leaf_schedule == "gradient":
+        raise UserError(
+            f"{what} has a leaf_rule, which forest.leaf_schedule=gradient would never call. Give "
+            "another schedule."
         )
 
 

@@ -1,6 +1,5 @@
 """A backbone's weights, from a file that some other program saved."""
 
-import hashlib
 import logging
 import re
 import sys
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from dndfnet import outages
 from dndfnet.errors import UserError
+from dndfnet.files import checksum
 from dndfnet.models.backbone import Backbone
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,8 @@ _CLASSIFIER = re.compile(r"(aux\w*|(last_)?(heads?|classifier|fc|logits|linear)(
 
 
 def file_digest(path: Path) -> str:
-    def read() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-
     try:
-        return outages.reading(read, path)
+        return checksum(path)[:16]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 

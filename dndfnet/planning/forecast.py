@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dndfnet.config.cards import Card
 from dndfnet.config.data import DataConfig
 from dndfnet.config.run import Config
 from dndfnet.data.dataset import Dataset, Vectors
@@ -14,7 +15,6 @@ from dndfnet.errors import UserError
 from dndfnet.evaluation.published import CLASSES, TRAINING_IMAGES, VALIDATION_IMAGES
 from dndfnet.forest.kernels.choice import OLDEST_GPU
 from dndfnet.inference.feature_store import can_store
-from dndfnet.planning.cards import Card
 from dndfnet.planning.memory import make_plan
 from dndfnet.planning.preflight import bytes_to_stage, claim_room, memory_limit, open_samples
 from dndfnet.planning.shapes import GIB
@@ -31,14 +31,14 @@ class Forecast:
     def __init__(self, config: Config, ranks: int, card: Card | None, packed: bool = False) -> None:
         """`packed` plans for a pack of the images that is still to be made."""
         self.card = card
-        self._file_bytes: float | None = None  # the mean, if the images are not packed
+        self.file_bytes: float | None = None  # the mean, if the images are not packed
         self.has_data = config.data.root is not None or config.data.builtin is not None
         if self.has_data:
             training, held_out = open_samples(config.data, staged=False)
             images, self.held_out, classes = len(training), len(held_out), len(training.classes)
             config = config.for_vectors(training.width)
             if not (packed or training.pixels or training.vectors):
-                self._file_bytes = float(training.index.sizes[training.rows].mean())
+                self.file_bytes = float(training.index.sizes[training.rows].mean())
         else:
             images, self.held_out, classes = _imagenet_size(config.data)
         # A login node can plan for GPUs that it does not have.
@@ -58,7 +58,7 @@ class Forecast:
     def hours(self) -> tuple[float, float]:
         """The least and the most on `card`. Without a data.root, the images count as packed."""
         assert self.card
-        steps, loading = self._whole_steps(), self._loading_hours(self._file_bytes)
+        steps, loading = self._whole_steps(), self._loading_hours(self.file_bytes)
         seconds = step_seconds(self.plan.shapes, self.card)
         least, most = (max(steps * each / 3600, loading) for each in seconds)
         return least, most
@@ -115,7 +115,7 @@ class Forecast:
         yield "Time", f"{hours}: an estimate{packed} from its data sheet, not a measurement"
         fixed = " to ".join(f"{1000 * each:,.0f}" for each in fixed_seconds(plan.shapes))
         yield "", f"It allows {fixed} ms a step for launching kernels, on any card."
-        file_bytes = self._file_bytes if self.has_data else IMAGENET_FILE_BYTES
+        file_bytes = self.file_bytes if self.has_data else IMAGENET_FILE_BYTES
         unpacked = self._loading_hours(file_bytes) if file_bytes else 0
         if 3600 * unpacked > self._whole_steps() * step_seconds(plan.shapes, card)[0]:
             rate = f"data.workers={data.workers} gives {loading_rate(data, file_bytes):,.0f}"

@@ -26,6 +26,8 @@ _FLOAT = 4
 _ACTIVATION_FACTOR = 1.25
 # A class's nodes in a tree that trains by class, over its even share of the leaves.
 _NODES_A_LEAF = 10
+_TABLES_UNDER_AUTOGRAD = 8  # of a sample's routing, in a forest that a subclass has changed
+_KEPT = "train.kept_samples"
 _MICRO_BATCH, _SHARE = "train.micro_batch_size", "train.batch_size, or add ranks"
 
 
@@ -78,6 +80,10 @@ class Shapes:
         self.head_activations = self.route * self.active_in_a_forest or saved_bytes(
             self._run_heads, config.precision
         )
+        first = self.network.heads[0]
+        self._goes_by_class = getattr(first, "can_go_by_class", False)
+        if self.trees and (first.has_a_penalty or not self._goes_by_class):
+            self.head_activations *= _TABLES_UNDER_AUTOGRAD
         self.head_size = "forest.depth" if self.trees else f"the size of head={config.head}"
 
     def random_samples(self, count: int) -> Tensor:
@@ -99,7 +105,30 @@ class Shapes:
 
     @property
     def has_two_passes(self) -> bool:
-        return self.schedule == "batch" or self.network.standardizes_by_batch
+        network = self.network
+        return (
+            self.schedule == "batch"
+            or network.standardizes_by_batch
+            or network.heads[0].has_a_penalty
+        )
+
+    @property
+    def kept(self) -> int:
+        """How many of a rank's samples keep their activations from the first pass."""
+        network, wanted = self.network, self.config.train.kept_samples
+        if not (self.has_two_passes and network.shared_parameters()):
+            return 0
+        if wanted >= self.share or (
+            network.standardizes_by_batch and self.share == self.micro_batch
+        ):
+            return self.share
+        return 0 if network.train().training_norms() else wanted - wanted % self.micro_batch
+
+    @property
+    def second_passes(self) -> float:
+        """Through the backbone, for each sample."""
+        is_needed = self.has_two_passes and self.network.shared_parameters()
+        return 1 - self.kept / self.share if is_needed else 0
 
     def model_bytes(self) -> int:
         """Weights and leaves, without the optimiser's state."""
@@ -114,9 +143,8 @@ class Shapes:
         network, forest = self.network, self.config.forest
         learns = bool(network.shared_parameters())
         backbone = 0 if self._takes_vectors else forward_flops(self._run_backbone)
-        once = network.standardizes_by_batch and self.share == self.micro_batch
         # Backward costs twice as much as forward.
-        passes = 1 + 2 * learns + (self.has_two_passes and not once) + (self.schedule == "epoch")
+        passes = 1 + 2 * learns + self.second_passes + (self.schedule == "epoch")
         heads = 0 if self.trees else forward_flops(self._run_heads)
         for head, width in zip(network.heads, network.widths, strict=True):
             for tree in head.trees:
@@ -128,11 +156,12 @@ class Shapes:
             uncached = max(0.0, 1 - forest.routing_cache_gib * GIB / routing)
             trees = self.active_in_a_forest if self.schedule == "batch" else self.forest_size
             products += trees * (1 + uncached * (forest.leaf_iterations - 1))
+        products += self.active_in_a_forest * (3 + learns) * network.heads[0].has_a_penalty
         return self.batch * (passes * backbone + products * heads)
 
     def _nodes_a_sample(self) -> int:
         nodes = 2**self.config.forest.depth - 1
-        if self.schedule != "batch" or self.config.forest.scouts is None:
+        if self.schedule != "batch" or self.config.forest.scouts is None or not self._goes_by_class:
             return nodes
         own = min(nodes, _NODES_A_LEAF * -(-nodes // self.classes))
         samples = np.diff(np.linspace(0, self.share, self.classes + 1).round())
@@ -172,6 +201,11 @@ class Shapes:
         features = 2 * self.share * self.features * self.has_two_passes
         return [
             Need("activations", int(self.micro_batch * a_sample), _MICRO_BATCH),
+            Need(
+                "kept activations",
+                max(self.kept - self.micro_batch * (self.kept == self.share), 0) * self.activations,
+                _KEPT,
+            ),
             Need("gradients", self.gradient_bytes() + matrices, self.head_size),
             Need("the batch's features and their gradient", features, _SHARE),
         ]
@@ -184,13 +218,14 @@ class Shapes:
         by_epoch = "it by adding ranks, or by forest.leaf_schedule=online"
         fewer = _SHARE if self.schedule == "batch" else by_epoch
         tree = 2 * self.table // self.ranks + max(self.matrices) + self._routing(samples)
-        # A rank's only micro-batch keeps its activations from the first pass.
-        kept = self.share == self.micro_batch and self.network.standardizes_by_batch
+        kept = (
+            self.kept if self.schedule == "batch" and self.config.forest.fit_when == "before" else 0
+        )
         return [
             Need("the features that leaves are fitted to", features, fewer),
             Need("cached routing", cache, "forest.routing_cache_gib"),
             Need("the tree being fitted", tree, "forest.depth"),
-            Need("activations", kept * self.share * self.activations, _MICRO_BATCH),
+            Need("activations", kept * self.activations, f"{_KEPT} or {_MICRO_BATCH}"),
         ]
 
     def scoring(self) -> list[Need]:

@@ -3,8 +3,8 @@
 Only the rates of loading were measured; docs/performance.md has them. The rest are allowances.
 """
 
+from dndfnet.config.cards import Card
 from dndfnet.config.data import DataConfig
-from dndfnet.planning.cards import Card
 from dndfnet.planning.measuring import forward_launches
 from dndfnet.planning.shapes import Shapes
 
@@ -28,7 +28,7 @@ def fixed_seconds(shapes: Shapes) -> tuple[float, float]:
     """What the host needs for a step, however fast the card is."""
     network = shapes.network
     forward = forward_launches(lambda samples: network.features(shapes.random_samples(samples)))
-    passes = 1 + 2 * bool(network.shared_parameters()) + shapes.has_two_passes
+    passes = 1 + 2 * bool(network.shared_parameters()) + shapes.second_passes
     heads = _LAUNCHES_A_HEAD * len(network.heads) * shapes.active_in_a_forest
     launches = -(-shapes.share // shapes.micro_batch) * (passes * forward + heads)
     least, most = (launches * _SECONDS_A_LAUNCH[n] + _SECONDS_A_STEP[n] for n in (0, 1))

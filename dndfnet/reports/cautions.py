@@ -8,7 +8,7 @@ from scipy.stats import entropy
 
 from dndfnet.config.model import ForestConfig
 from dndfnet.config.run import as_typed
-from dndfnet.evaluation.runs import Side
+from dndfnet.evaluation.rows import Row
 from dndfnet.evaluation.statistics import margin
 from dndfnet.reports.curves import Curve, history
 
@@ -26,12 +26,12 @@ def listing(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
-def _training_error(side: Side) -> float | None:
-    known = [run.training_errors[side.k] for run in side.runs if run.training_errors]
-    return float(np.mean(known)) if len(known) == len(side.runs) else None
+def _training_error(row: Row) -> float | None:
+    known = [run.training_errors[row.k] for run in row.runs if run.training_errors]
+    return float(np.mean(known)) if len(known) == len(row.runs) else None
 
 
-def poor_fit(loser: Side, winner: Side, at_its_best_rate: bool) -> Iterator[str]:
+def poor_fit(loser: Row, winner: Row, at_its_best_rate: bool) -> Iterator[str]:
     fit, held_out = _training_error(loser), 100 * float(winner.errors(winner.k).mean())
     if fit is None or fit <= held_out:
         return
@@ -40,7 +40,7 @@ def poor_fit(loser: Side, winner: Side, at_its_best_rate: bool) -> Iterator[str]
         f"it has {fit:.2f}% top-{loser.k} error on its own training {config.unit}, where "
         f"{winner.subject} has {held_out:.2f}% on held-out ones"
     )
-    key = f"{config.head}.lr_multiplier"
+    key = config.rate_key
     state, rate = "is undertrained", config.result_settings()[key]
     fix = f"Try another {key} than {rate:g}, a higher one first, or more train.epochs"
     if at_its_best_rate:
@@ -48,7 +48,7 @@ def poor_fit(loser: Side, winner: Side, at_its_best_rate: bool) -> Iterator[str]
     yield sentence(f"{loser.subject} {state}: {errors}. {fix}")
 
 
-def at_chance(winner: Side) -> Iterator[str]:
+def at_chance(winner: Row) -> Iterator[str]:
     """Overfitting alone can spoil the log-loss, so the error must be near chance's too."""
     shares = np.bincount(winner.result.labels) / len(winner.result.labels)
     if winner.log_loss >= entropy(shares) and winner.errors(1).mean() > 0.75 * (1 - shares.max()):
@@ -58,12 +58,12 @@ def at_chance(winner: Side) -> Iterator[str]:
         )
 
 
-def on_the_holdout(side: Side) -> Iterator[str]:
-    if side.result.split == "holdout":
+def on_the_holdout(row: Row) -> Iterator[str]:
+    if row.result.split == "holdout":
         yield "These scores are on the hold-out. If that helped to choose a run, give split=val."
 
 
-def unknown_fit(loser: Side) -> Iterator[str]:
+def unknown_fit(loser: Row) -> Iterator[str]:
     if loser.first.saved and _training_error(loser) is None:
         yield sentence(
             f"{loser.subject} may not have fitted its training samples: its log has no error on "
@@ -71,45 +71,71 @@ def unknown_fit(loser: Side) -> Iterator[str]:
         )
 
 
-def unequal_tuning(trials: Sequence[int]) -> Iterator[str]:
-    if len({*trials}) > 1:
+def about_tuning(*rows: Row) -> Iterator[str]:
+    for row, tuning in ((row, row.tuning) for row in rows if row.tuning):
+        for key, edge in tuning.edges.items():
+            value = f"{key}={as_typed(tuning.settings[key])}"
+            is_the_rate = key == row.first.config.rate_key
+            fix = (
+                f"Give {value} to centre the grid there" if is_the_rate else "Add values beyond it"
+            )
+            yield (
+                f"The best trial of {row.subject} lies at the edge of its grid: {value} is the "
+                f"{edge} value that was tried. {fix}."
+            )
+        if "forest.trees" in tuning.settings:
+            tried = [{"trees": trial["settings"]["forest.trees"]} for trial in tuning.trials]
+            forests = (row.first.config.forest.model_copy(update=each) for each in tried)
+            yield from trees_take_turns((forest, row.first.step) for forest in forests)
+    if len({row.tuning.count for row in rows if row.tuning}) > 1:
         yield "The heads were not tuned equally; the sweep's command, run again, evens them out."
 
 
-def about_training(*sides: Side) -> Iterator[str]:
-    yield from _unfinished(sides)
-    for side in sides:
-        yield from _past_its_best(side)
+def about_training(*rows: Row) -> Iterator[str]:
+    yield from _unfinished(rows)
+    for row in rows:
+        if row.failed_seeds:
+            yield (
+                f"{row.failed_seeds} of the {row.failed_seeds + len(row.runs)} seeds of "
+                f"{row.subject} failed to learn and are left out, which flatters it."
+            )
+        leaves, classes = 2**row.first.config.forest.depth, len(row.first.classes)
+        if row.has_trees and leaves < classes:
+            yield sentence(
+                f"{row.subject} is held back by its depth: a tree has {leaves:,} leaves for "
+                f"{classes:,} classes, so it cannot give each class a leaf"
+            )
+        yield from _past_its_best(row)
 
 
-def _past_its_best(side: Side) -> Iterator[str]:
+def _past_its_best(row: Row) -> Iterator[str]:
     """By the mean of its runs' logs."""
-    logs = [*map(history, side.runs)]
-    samples = max(logs[0].get("held_out_samples", {}).values(), default=len(side.result.labels))
-    for k in dict.fromkeys((side.k, 1)):
+    logs = [*map(history, row.runs)]
+    samples = max(logs[0].get("held_out_samples", {}).values(), default=len(row.result.labels))
+    for k in dict.fromkeys((row.k, 1)):
         if (curve := Curve.of(logs, f"held_out_top{k}_error")).epochs:
             errors = curve.values.mean(0)
             best, last = errors.min(), errors[-1]
             if last - best > margin(samples, last):
                 yield sentence(
-                    f"{side.subject} got worse as it trained: its held-out top-{k} error was "
+                    f"{row.subject} got worse as it trained: its held-out top-{k} error was "
                     f"{best:.2f}% at epoch {curve.epochs[errors.argmin()]:g}, and {last:.2f}% at "
-                    f"epoch {curve.epochs[-1]:g}. Try {_against_overfitting(side)}"
+                    f"epoch {curve.epochs[-1]:g}. Try {_against_overfitting(row)}"
                 )
                 return
 
 
-def _against_overfitting(side: Side) -> str:
-    if not side.has_trees:
+def _against_overfitting(row: Row) -> str:
+    if not row.has_trees:
         return "a higher train.weight_decay"
-    return "a lower forest.max_norm" if side.first.config.forest.max_norm else "forest.max_norm=2"
+    return "a lower forest.max_norm" if row.first.config.forest.max_norm else "forest.max_norm=2"
 
 
-def _unfinished(sides: Sequence[Side]) -> Iterator[str]:
+def _unfinished(rows: Sequence[Row]) -> Iterator[str]:
     early = [
         f"{run.name} is only at step {run.step:,} of {run.total_steps:,}"
-        for side in sides
-        for run in side.runs
+        for row in rows
+        for run in row.runs
         if run.step < run.total_steps
     ]
     if early:
@@ -128,37 +154,37 @@ def trees_take_turns(forests: Iterable[tuple[ForestConfig, int]]) -> Iterator[st
         )
 
 
-def unmatched(ours: Side, theirs: Side, settings: dict[str, dict[str, Any]]) -> Iterator[str]:
+def unmatched(ours: Row, theirs: Row, settings: dict[str, dict[str, Any]]) -> Iterator[str]:
     """Settings whose effect would pass for that of the head, or of one another."""
     shared = [key for key, both in settings.items() if len(both["used_by"]) == 2]
-    others = sorted(
-        set(shared) - {"head", "seed", "experiment"},
-        key=lambda key: (not key.startswith("train."), key),
-    )
-    if "head" in shared:
+    intended = {"head", "seed", "experiment", *ours.values, *theirs.values}
+    tunings = [row.tuning for row in (ours, theirs) if row.tuning]
+    intended |= {key for tuning in tunings for key in tuning.settings}
+    others = sorted(set(shared) - intended, key=lambda key: (not key.startswith("train."), key))
+    if "head" in shared and not tunings[1:]:
         own = [
-            f"{config.head}.{key}={as_typed(value)}"
-            for key in ("lr_multiplier", "label_smoothing")
+            f"{key}={as_typed(value)}"
             for config in (ours.first.trained_with, theirs.first.trained_with)
-            if (value := config.result_settings().get(f"{config.head}.{key}"))
+            for key in (config.rate_key, f"{config.head}.label_smoothing")
+            if (value := config.result_settings().get(key))
         ]
         yield (
             f"Each head has settings of its own, such as {listing(own)}, and these runs alone do "
             "not show that both were tuned equally well; the report of sweep=fair does."
         )
-        if others:
-            yield f"The runs differ, besides the head, in {listing(others)}."
+    if "head" in shared and others:
+        yield f"The runs differ, besides the head, in {listing(others)}."
     elif len(others) > 1:
         yield f"The runs differ in several settings at once: {listing(others)}."
-    for side in (ours, theirs):
-        of_runs = [run.setting for run in side.runs]
+    for row in (ours, theirs):
+        of_runs = [run.setting for run in row.runs]
         keys = {key for each in of_runs for key in each} - {"step"}
         if varied := sorted(k for k in keys if len({repr(each.get(k)) for each in of_runs}) > 1):
-            yield f"The runs of {side.subject} differ in more than the seed: {listing(varied)}."
+            yield f"The runs of {row.subject} differ in more than the seed: {listing(varied)}."
 
 
-def about_the_method(ours: Side, theirs: Side) -> Iterator[str]:
-    if any(len({run.config.seed for run in side.runs}) == 1 for side in (ours, theirs)):
+def about_the_method(ours: Row, theirs: Row) -> Iterator[str]:
+    if any(len({run.config.seed for run in row.runs}) == 1 for row in (ours, theirs)):
         two = "two " if len(ours.runs) == len(theirs.runs) == 1 else ""
         yield (
             f"This speaks of these {two}models and not of the methods, for which each side needs "

@@ -1,13 +1,13 @@
-"""`comparison` in report.json: the tests between two sides, and the settings that part them."""
+"""A pair of rows: the tests between them, and the settings that part them."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dndfnet.evaluation.metrics import Outcomes
-from dndfnet.evaluation.runs import Run, Side
+from dndfnet.evaluation.rows import Row, Run
 from dndfnet.evaluation.statistics import over_seeds, paired
 from dndfnet.evaluation.tally import MEAN
 from dndfnet.reports import cautions
@@ -15,53 +15,92 @@ from dndfnet.reports import cautions
 Comparison = dict[str, Any]
 
 
-class Tuning(NamedTuple):
-    """How a side's settings were chosen."""
+class Gap(NamedTuple):
+    """One error less another, in points, with its interval."""
 
-    trials: int
-    found_the_rate: bool
-    failed_seeds: int
-    cautions: list[str]
+    label: str
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:+z.2f} points, 95% interval {self.low:+z.2f} to {self.high:+z.2f}"
 
 
-def compare(
-    ours: Side, theirs: Side, *, as_models: bool = False, tuned: Mapping[str, Tuning] | None = None
-) -> Comparison:
-    """Of the runs' mean errors. `tuned` has each head's part in a fair sweep.
+@dataclass(frozen=True)
+class Pair:
+    """`ours` less `theirs`. The intervals of so many `comparisons` hold all at once."""
 
-    The intervals then allow for comparing the first head with each of the others.
-    `as_models` compares two models or ensembles, and the means only if both sides have several.
-    """
-    comparison = _of_models(ours, theirs) if as_models else {}
-    signs = {direction(comparison[f"top{ours.k}"])} if as_models else set()
-    comparison["across_runs"] = None
-    if not as_models or min(len(ours.runs), len(theirs.runs)) > 1:
-        comparison["across_runs"] = _of_means(ours, theirs, len(tuned) - 1 if tuned else 1)
-        signs.add(direction_across(comparison["across_runs"], ours.k))
+    ours: Row
+    theirs: Row
+    name: str = ""
+    comparisons: int = 1
 
-    notes, is_unsettled = [], False
-    defeats = [(theirs, ours) if sign < 0 else (ours, theirs) for sign in signs - {0}]
-    for loser, winner in defeats:
-        lost, won = (tuned[loser.head], tuned[winner.head]) if tuned else (None, None)
-        # With its best rate inside the grid, a poor fit is the head's own doing.
-        is_excused = bool(lost and lost.found_the_rate)
-        poor_fit = [*cautions.poor_fit(loser, winner, at_its_best_rate=is_excused)]
-        at_chance = [*cautions.at_chance(winner)]
-        notes += poor_fit + at_chance
-        is_unsettled |= bool(at_chance or (poor_fit and not is_excused))
-        # A win by more trials, or by its lucky seeds alone, settles nothing either.
-        is_unsettled |= bool(lost and won and (won.trials > lost.trials or won.failed_seeds))
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.ours.label} − {self.theirs.label}"
 
-    settings = _differing_settings(ours.first, theirs.first)
-    notes += cautions.on_the_holdout(ours)
-    notes += (note for loser, _ in defeats for note in cautions.unknown_fit(loser))
-    if tuned:
-        notes += (note for each in tuned.values() for note in each.cautions)
-        notes += cautions.unequal_tuning([each.trials for each in tuned.values()])
-    notes += cautions.about_training(ours, theirs)
-    notes += () if tuned else cautions.unmatched(ours, theirs, settings)
-    notes += cautions.about_the_method(ours, theirs)
-    return comparison | {"settings": settings, "undertrained": is_unsettled, "cautions": notes}
+    @property
+    def is_of_models(self) -> bool:
+        """Otherwise it is of the runs' mean errors."""
+        return self.ours.is_one_model and self.theirs.is_one_model
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        """As in report.json. Two ensembles are compared both as models and by their runs."""
+        ours, theirs, count = self.ours, self.theirs, self.comparisons
+        tests = _of_models(ours, theirs, count) if self.is_of_models else {}
+        signs = {direction(tests[f"top{ours.k}"])} if tests else set()
+        across = None
+        if not self.is_of_models:
+            across = _of_means(ours.as_one_model(), theirs.as_one_model(), count)
+        elif ours.ensemble and theirs.ensemble:
+            across = _of_means(ours, theirs, count)
+        signs |= {direction_across(across, ours.k)} if across else set()
+
+        notes, is_unsettled = [], False
+        defeats = [(theirs, ours) if sign < 0 else (ours, theirs) for sign in signs - {0}]
+        for loser, winner in defeats:
+            lost, won = loser.tuning, winner.tuning
+            # With its best rate inside the grid, a poor fit is the head's own doing.
+            is_excused = bool(lost and lost.found_the_rate)
+            poor_fit = [*cautions.poor_fit(loser, winner, at_its_best_rate=is_excused)]
+            at_chance = [*cautions.at_chance(winner)]
+            notes += poor_fit + at_chance
+            is_unsettled |= bool(at_chance or (poor_fit and not is_excused))
+            # A win by more trials, or by its lucky seeds alone, settles nothing either.
+            is_unsettled |= bool(lost and won and won.count > lost.count)
+            is_unsettled |= bool(winner.failed_seeds)
+
+        settings = _differing_settings(ours.first, theirs.first)
+        notes += cautions.on_the_holdout(ours)
+        notes += (note for loser, _ in defeats for note in cautions.unknown_fit(loser))
+        notes += cautions.about_tuning(ours, theirs)
+        notes += cautions.about_training(ours, theirs)
+        notes += cautions.unmatched(ours, theirs, settings)
+        notes += cautions.about_the_method(ours, theirs)
+        found = {"across_runs": across, "settings": settings, "undertrained": is_unsettled}
+        return tests | found | {"cautions": notes}
+
+    def gap(self, of_means: bool = False) -> Gap:
+        """In the error that decides."""
+        k = self.ours.k
+        if self.is_of_models and not of_means:
+            test = self.comparison[f"top{k}"]
+            return Gap(self.label, test["difference"], *test["interval"])
+        across = self.comparison["across_runs"]
+        return Gap(self.label, across[f"top{k}_difference"], *across[f"top{k}_interval_over_both"])
+
+    def sign(self, of_means: bool = False) -> int:
+        if self.is_of_models and not of_means:
+            return direction(self.comparison[f"top{self.ours.k}"])
+        return direction_across(self.comparison["across_runs"], self.ours.k)
+
+    @property
+    def detectable(self) -> float | None:
+        """Only with several seeds on both sides."""
+        across = self.comparison["across_runs"]
+        return across and across[f"top{self.ours.k}_detectable"]
 
 
 def direction(test: dict[str, Any]) -> int:
@@ -73,9 +112,9 @@ def direction_across(across: dict[str, Any], k: int) -> int:
     return direction({key: across[f"top{k}_{key}"] for key in ("difference", "is_clear")})
 
 
-def _of_models(ours: Side, theirs: Side) -> Comparison:
+def _of_models(ours: Row, theirs: Row, comparisons: int) -> Comparison:
     def tests(first: Outcomes, second: Outcomes) -> dict[str, Any]:
-        found = {f"top{k}": paired(first.errors(k), second.errors(k)) for k in (1, 5)}
+        found = {f"top{k}": paired(first.errors(k), second.errors(k), comparisons) for k in (1, 5)}
         return {name: asdict(test) | {"is_clear": test.is_clear} for name, test in found.items()}
 
     first, second = ours.result.scores, theirs.result.scores
@@ -85,8 +124,9 @@ def _of_models(ours: Side, theirs: Side) -> Comparison:
     return tests(first.prediction, second.prediction) | {"means": means}
 
 
-def _of_means(ours: Side, theirs: Side, comparisons: int) -> dict[str, Any]:
+def _of_means(ours: Row, theirs: Row, comparisons: int) -> dict[str, Any]:
     across: dict[str, Any] = {}
+    has_seeds = min(len(ours.results), len(theirs.results)) > 1
     for k in (1, 5):
         test = over_seeds(ours.errors(k), theirs.errors(k), comparisons)
         across |= {
@@ -95,6 +135,7 @@ def _of_means(ours: Side, theirs: Side, comparisons: int) -> dict[str, Any]:
             f"top{k}_interval_over_samples": test.sample_interval,
             f"top{k}_interval_over_both": test.interval,
             f"top{k}_is_clear": test.is_clear,
+            f"top{k}_detectable": test.detectable if has_seeds else None,
         }
     return across
 

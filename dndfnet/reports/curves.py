@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from dndfnet.config.run import Config
 from dndfnet.evaluation.published import waypoints
-from dndfnet.evaluation.runs import Run
+from dndfnet.evaluation.rows import Run
 from dndfnet.runtime.checkpoints import list_checkpoints
 from dndfnet.runtime.metrics_log import last_logged_step, read_steps
 from dndfnet.runtime.run_dir import RunDir

@@ -1,6 +1,6 @@
 """The paper's figures 3, 4 and 5, the losses, calibration, and error by trees and by paths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from dndfnet.data.finding.class_names import class_names
 from dndfnet.evaluation import published
-from dndfnet.evaluation.runs import Side
+from dndfnet.evaluation.rows import Row
 from dndfnet.reports.curves import (
     TRAINING_LOSS,
     Curve,
@@ -17,22 +17,24 @@ from dndfnet.reports.curves import (
     draw_published,
     draw_waypoints,
     history,
+    logged,
 )
-from dndfnet.reports.style import COLOURS, Picture, add_legend, picture, styled
+from dndfnet.reports.style import COLOURS, WIDTH, Picture, add_legend, picture, styled
 from dndfnet.reports.tree_figure import tree_figure
+from dndfnet.runtime.status import Status
 
-_Drawn = Sequence[tuple[Side, list[History], str]]  # each with its runs' logs, and its colour
+_Drawn = Sequence[tuple[Row, list[History], str]]  # each with its runs' logs, and its colour
 
 _FEWEST_IN_A_BIN = 5
 _DOTTED = {"linestyle": ":", "markerfacecolor": "white"}
 
 
-def report_figures(sides: Sequence[Side], in_detail: bool = True) -> list[Picture]:
-    """Up to six sides. `in_detail` adds training errors, and the first side's heads and trees."""
-    logs = [[*map(history, side.runs)] for side in sides]
-    drawn = [*zip(sides, logs, COLOURS, strict=False)]
-    k, unit = sides[0].k, sides[0].first.config.unit
-    several = any(len(side.runs) > 1 for side in sides)
+def report_figures(rows: Sequence[Row], in_detail: bool = True) -> list[Picture]:
+    """Up to six rows. `in_detail` adds training errors, and the first row's heads and trees."""
+    logs = [[*map(history, row.runs)] for row in rows]
+    drawn = [*zip(rows, logs, COLOURS, strict=False)]
+    k, unit = rows[0].k, rows[0].first.config.unit
+    several = any(len(row.runs) > 1 for row in rows)
     band = " Lines are means over the runs, in bands of one standard deviation." if several else ""
     drawings: dict[str, tuple[str, Callable[[Axes], None]]] = {
         "error_by_epoch": (
@@ -85,46 +87,61 @@ def report_figures(sides: Sequence[Side], in_detail: bool = True) -> list[Pictur
     return pictures
 
 
-def _heads(side: Side) -> dict[str, str]:
+def curves_so_far(runs: Mapping[str, Sequence[Status]], k: int) -> Iterator[Picture]:
+    """By the rows' names. It is drawn from the logs, so it has the runs that are under way."""
+    with styled(2 * WIDTH) as figure:
+        axes, key = figure.subplots(), f"held_out_top{k}_error"
+        for name, own in runs.items():
+            if logs := [logged(run.folder, run.steps_per_epoch) for run in own if run.scores]:
+                Curve.of(logs, key).draw(axes, name)
+        if axes.has_data():
+            schedules = [(run.config, run.steps_per_epoch) for own in runs.values() for run in own]
+            draw_waypoints(axes, schedules, key)
+            axes.set(xlabel="Epoch", ylabel=f"Top-{k} error (%)", xlim=(0, None), ylim=(0, None))
+            add_legend(figure)
+            yield picture("all_rows", "The held-out error of each model as it trained.", figure)
+
+
+def _heads(row: Row) -> dict[str, str]:
     """Their labels, with the names that they have in tables and logs."""
-    names = side.result.scores.heads
-    return {name: f"{side.label}, {name}" if len(names) > 1 else side.label for name in names}
+    names = row.result.scores.heads
+    return {name: f"{row.label}, {name}" if len(names) > 1 else row.label for name in names}
 
 
 def _errors(axes: Axes, drawn: _Drawn, k: int, in_detail: bool) -> None:
     error = f"held_out_top{k}_error"
-    for side, log, colour in drawn:
-        Curve.of(log, error).draw(axes, side.label, color=colour, zorder=3)
+    for row, log, colour in drawn:
+        Curve.of(log, error).draw(axes, row.label, color=colour, zorder=3)
         if in_detail:
             training = Curve.of(log, f"train_top{k}_error")
-            training.draw(axes, f"{side.label}, training", color=colour, **_DOTTED)
-    side, log, _ = drawn[0]
-    if in_detail and len(heads := _heads(side)) > 1:
+            training.draw(axes, f"{row.label}, training", color=colour, **_DOTTED)
+    row, log, _ = drawn[0]
+    if in_detail and len(heads := _heads(row)) > 1:
         for (name, label), colour in zip(heads.items(), COLOURS[2:], strict=False):
             Curve.of(log, f"{error}/{name}").draw(axes, label, color=colour, linewidth=1)
     schedules = [(each.first.config, each.first.steps_per_epoch) for each, _, _ in drawn]
     for key in [error, f"train_top{k}_error"][: 1 + in_detail]:
         draw_waypoints(axes, schedules, key)
-    where = " on the hold-out" if side.first.config.data.holdout_per_class else ""
+    where = " on the hold-out" if row.first.config.data.holdout_per_class else ""
     axes.set(xlabel="Epoch", ylabel=f"Top-{k} error{where} (%)", xlim=(0, None), ylim=(0, None))
 
 
 def _losses(axes: Axes, drawn: _Drawn) -> None:
-    for side, log, colour in drawn:
-        Curve.of(log, "held_out_loss").draw(axes, side.label, color=colour)
+    for row, log, colour in drawn:
+        Curve.of(log, "held_out_loss").draw(axes, row.label, color=colour)
         Curve.of(log, TRAINING_LOSS).draw(
-            axes, f"{side.label}, training", color=colour, linestyle=":", marker=None
+            axes, f"{row.label}, training", color=colour, linestyle=":", marker=None
         )
     axes.set(xlabel="Epoch", ylabel="Log-loss (nats)", ylim=(0, None))
 
 
 def _reliability(axes: Axes, drawn: _Drawn) -> None:
     axes.plot([0, 100], [0, 100], color="grey", linewidth=0.8, linestyle="--")
-    for side, _, colour in drawn:
-        bins = np.mean([result.scores.prediction.by_confidence() for result in side.results], 0)
+    for row, _, colour in drawn:
+        bins = np.mean([result.scores.prediction.by_confidence() for result in row.results], 0)
         samples, confidence, hits = bins[:, bins[0] >= _FEWEST_IN_A_BIN]
         shares = 100 * confidence / samples, 100 * hits / samples
-        axes.plot(*shares, "o-", color=colour, gid=side.label, clip_on=False)
+        axes.plot(*shares, "o-", color=colour, gid=row.label, clip_on=False)
     axes.set(xlabel="Confidence (%)", ylabel="Accuracy (%)", xlim=(0, 100), ylim=(0, 100))
 
 
@@ -141,26 +158,26 @@ def _split_outputs(axes: Axes, curve: Curve) -> None:
     axes.set(xlabel="Probability of going left", ylabel="Share of outputs (%)", ylim=(0, None))
 
 
-def _leaf_entropy(axes: Axes, side: Side, log: list[History], colour: str) -> None:
-    heads = _heads(side)
+def _leaf_entropy(axes: Axes, row: Row, log: list[History], colour: str) -> None:
+    heads = _heads(row)
     colours = COLOURS[2:] if len(heads) > 1 else [colour]
     for (name, label), colour in zip(heads.items(), colours, strict=False):
         Curve.of(log, f"leaf_entropy/{name}").draw(axes, label, color=colour)
-    classes = side.first.classes
+    classes = row.first.classes
     if len(classes) == published.CLASSES and published.is_of_imagenet(
-        classes, side.first.config.unit
+        classes, row.first.config.unit
     ):
         draw_published(axes, published.LEAF_ENTROPY)
     axes.set(xlabel="Epoch", ylabel="Leaf entropy (bits)", xlim=(0, None), ylim=(0, None))
 
 
-def _by_trees(axes: Axes, side: Side, colour: str) -> None:
-    k = side.k
+def _by_trees(axes: Axes, row: Row, colour: str) -> None:
+    k = row.k
     by_size: list[History] = [
         {"error": {size: each.error(k) for size, each in result.scores.by_forest_size.items()}}
-        for result in side.results
+        for result in row.results
     ]
-    Curve.of(by_size, "error").draw(axes, side.label, color=colour)
+    Curve.of(by_size, "error").draw(axes, row.label, color=colour)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="Trees in each forest", ylabel=f"Top-{k} error (%)", ylim=(0, None))
 

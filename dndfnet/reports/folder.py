@@ -68,6 +68,8 @@ def _subject(report: Report) -> str:
         ]
         for side in filter(None, [report, report.get("baseline")])
     ]
+    if "study" in report:  # whose rows are scored as its file says
+        return "study"
     how = [report.get(key) for key in ("split", "fingerprint", "crops", "paths", "among")]
     how += filter(None, [report.get("temperature")])
     name = re.sub(r"[^\w.+-]+", "-", "_against_".join(runs[0][0] for runs in sides), flags=re.ASCII)

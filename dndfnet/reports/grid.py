@@ -1,17 +1,17 @@
-"""What tells a sweep's settings apart, in words, and the settings as rows of a grid."""
+"""Rows that differ in some settings, laid out with one setting down and another across."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dndfnet.config.run import as_typed
-from dndfnet.reports.naming import capitalized, spelt
+from dndfnet.reports.naming import label
 from dndfnet.reports.table import Cell, Spread, Table
 
 Setting = dict[str, Any]  # as in report.json, with the varied keys' `values`
 
-DEPTH, TREES = "forest.depth", "forest.trees"
+DEPTH = "forest.depth"
 _COLUMNS_THAT_FIT = 3
 
 
@@ -50,7 +50,7 @@ class Grid:
             rows[label(rest or {"head": each["head"]}, self.keys)][value] = each
         return rows
 
-    def table(self, k: int) -> Table | None:
+    def table(self, k: int, note: str = "") -> Table | None:
         def misfit(key: str) -> tuple[int, bool, bool]:
             return max(len(self.values(key)), _COLUMNS_THAT_FIT), key == "head", key != DEPTH
 
@@ -65,14 +65,15 @@ class Grid:
         values = self.values(across)
         return Table(
             "grid",
-            f"Top-{k} error of each setting",
-            ["Setting", *(label({across: value}, self.keys) for value in values)],
+            f"Top-{k} error, per cent",
+            ["Model", *(label({across: value}, self.keys) for value in values)],
             [
                 [name, *map(cell, map(row.get, [None] if None in row else map(as_typed, values)))]
                 for name, row in rows.items()
             ],
-            "Errors are per cent: means over the seeds, and their standard deviations.",
+            note,
             is_narrow=True,
+            has_caption=True,
         )
 
 
@@ -80,24 +81,16 @@ def rank(value: Any) -> tuple[bool, float, str]:
     return value is None, value if isinstance(value, int | float) else 0, str(value)
 
 
-def word(key: str, among: Sequence[str]) -> str:
-    """A key without its group, unless only that says what it is."""
-    last = key.rpartition(".")[2]
-    is_plain = last not in ("name", "root") and sum(k.split(".")[-1] == last for k in among) < 2
-    return (last if is_plain else key).replace(".", " ").replace("_", " ")
-
-
-def phrases(values: Mapping[str, Any], among: Sequence[str]) -> list[str]:
-    """Such as "10 trees" and "depth 6", for all but the head."""
-    return [
-        f"{value} tree{'s' * (value > 1)}"
-        if key == TREES
-        else f"{word(key, among)} {as_typed(value)}"
-        for key, value in values.items()
-        if key != "head"
+def varying_settings(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """Without what follows from others: a run's length, or all that a preset brings along."""
+    keys = [
+        key
+        for key in dict.fromkeys(key for each in settings for key in each)
+        if len({repr(each[key]) for each in settings if key in each}) > 1
     ]
-
-
-def label(values: Mapping[str, Any], among: Sequence[str]) -> str:
-    head = [spelt(values["head"])] if "head" in values else []
-    return capitalized(", ".join(head + phrases(values, among)))
+    consequences = {*keys} - {"experiment", "head"} if "experiment" in keys else {"step"}
+    for key in sorted(consequences, key=lambda key: (key != "step", key)):
+        rest = [other for other in keys if other != key]
+        if len({repr([*map(each.get, rest)]) for each in settings}) == len(settings):
+            keys = rest
+    return keys

@@ -53,13 +53,17 @@ def latex(table: Table) -> str:
             texts[-1] = rf"\multicolumn{{{span}}}{{c}}{{{_cell(_lines(cells[-1], room), 'c')}}}"
         return " & ".join(texts) + r" \\"
 
-    return "\n".join(
-        [
-            _SMALL + rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}",
-            *(r"\hline", line(table.columns), r"\hline", *map(line, table.rows), r"\hline"),
-            "\\end{tabular}}\n",
-        ]
-    )
+    lines = [
+        rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}",
+        *(r"\hline", line(table.columns), r"\hline", *map(line, table.rows), r"\hline"),
+        r"\end{tabular}",
+    ]
+    if table.has_caption:  # not \caption, so that the file goes inside a float or outside one
+        width = 7.7 if table.is_narrow or sum(widths) < _COLUMN else 14
+        caption = display(f"{table.title}. {table.note}").translate(_ESCAPES)
+        lines = [r"\begin{tabular}{@{}c@{}}", *lines, r"\\ \noalign{\smallskip}"]
+        lines += [rf"\parbox{{{width}cm}}{{\footnotesize\raggedright {caption}}}", r"\end{tabular}"]
+    return _SMALL + "\n".join(lines) + "}\n"
 
 
 def _widths(table: Table, room: int, stacked: bool) -> list[int]:

@@ -1,43 +1,83 @@
-"""What a report calls the sides that it compares."""
+"""What a report calls its rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from dndfnet.config.run import as_typed
 from dndfnet.errors import UserError
-from dndfnet.evaluation.runs import Side
+from dndfnet.evaluation.rows import Row
+from dndfnet.reports.cautions import listing
 
 
-def named(sides: Sequence[Side], names: Sequence[str] = ()) -> list[Side]:
-    """Without the user's `names`, the kind of head is enough where it tells the sides apart."""
+def named(rows: Sequence[Row], names: Sequence[str] = ()) -> list[Row]:
+    """Without the user's `names`, the kind of head is enough where it tells the rows apart."""
     if names:
-        return [called(side, name) for side, name in zip(sides, names, strict=True)]
-    by_head = len({side.head for side in sides}) == len(sides)
-    found: list[Side] = []
-    for side in sides:
-        others = len(side.runs) - 1
-        name = f"{side.first.name} and {others} more" if others else side.first.name
+        return [called(row, name) for row, name in zip(rows, names, strict=True)]
+    by_head = len({row.head for row in rows}) == len(rows)
+    found: list[Row] = []
+    for row in rows:
+        others = len(row.runs) - 1
+        name = f"{row.first.name} and {others} more" if others else row.first.name
         if found and name == found[0].name:  # two runs may have one name, in different folders
             name += " (baseline)"
         label, subject = name, f"the {'models' if others else 'model'} {name}"
-        if by_head and side.first.saved:
-            head = spelt(side.head)
+        if by_head and row.first.saved:
+            head = spelt(row.head)
             label, subject = capitalized(head), f"the {head}"
-        found.append(replace(side, name=name, label=label, subject=subject))
+        found.append(replace(row, name=name, label=label, subject=subject))
     return [*map(marked, found)]
 
 
-def marked(side: Side) -> Side:
+def described(rows: Sequence[Row]) -> list[Row]:
+    """By their `values`, as in "the forest with depth 6"."""
+    keys = [*dict.fromkeys(key for row in rows for key in row.values)]
+
+    def describe(row: Row) -> Row:
+        traits = phrases(row.values, keys)
+        return replace(
+            row,
+            name=row.name or " ".join(f"{k}={as_typed(v)}" for k, v in row.values.items()),
+            label=label(row.values or {"head": row.head}, keys),
+            subject=f"the {spelt(row.head)}" + (f" with {listing(traits)}" if traits else ""),
+        )
+
+    return [*map(describe, rows)]
+
+
+def marked(row: Row) -> Row:
     """So that a table or a verdict that is copied out of its report still says so."""
-    if (temperature := side.first.temperature) == 1:
-        return side
+    if (temperature := row.first.temperature) == 1:
+        return row
     mark = f" (temperature={temperature:g})"
-    return replace(
-        side, name=side.name + mark, label=side.label + mark, subject=side.subject + mark
-    )
+    return replace(row, name=row.name + mark, label=row.label + mark, subject=row.subject + mark)
 
 
-def called(side: Side, name: str, subject: str = "") -> Side:
-    return replace(side, name=name, label=name, subject=subject or name)
+def called(row: Row, name: str, subject: str = "") -> Row:
+    return replace(row, name=name, label=name, subject=subject or name)
+
+
+def word(key: str, among: Sequence[str]) -> str:
+    """A key without its group, unless only that says what it is."""
+    last = key.rpartition(".")[2]
+    is_plain = last not in ("name", "root") and sum(k.split(".")[-1] == last for k in among) < 2
+    return (last if is_plain else key).replace(".", " ").replace("_", " ")
+
+
+def phrases(values: Mapping[str, Any], among: Sequence[str]) -> list[str]:
+    """Such as "10 trees" and "depth 6", for all but the head."""
+    return [
+        f"{value} tree{'s' * (value > 1)}"
+        if key == "forest.trees"
+        else f"{word(key, among)} {as_typed(value)}"
+        for key, value in values.items()
+        if key != "head"
+    ]
+
+
+def label(values: Mapping[str, Any], among: Sequence[str]) -> str:
+    head = [spelt(values["head"])] if "head" in values else []
+    return capitalized(", ".join(head + phrases(values, among)))
 
 
 def spelt(head: str) -> str:

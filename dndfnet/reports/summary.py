@@ -1,6 +1,8 @@
 """The content of report.json. Tables, figures and the page are all drawn from it."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,28 +11,102 @@ from dndfnet.data.finding.class_names import class_names, imagenet_classes
 from dndfnet.evaluation import published
 from dndfnet.evaluation.metrics import Outcomes
 from dndfnet.evaluation.results import Result
-from dndfnet.evaluation.runs import Run, Side
+from dndfnet.evaluation.rows import Row, Run
 from dndfnet.evaluation.statistics import error_interval
-from dndfnet.reports.comparison import compare
-from dndfnet.reports.verdict import against_paper, alone, changes_to_the_prediction, on_models
-
-FORMAT_VERSION = 1
+from dndfnet.formats import stamp
+from dndfnet.reports.cautions import about_training
+from dndfnet.reports.comparison import Pair
+from dndfnet.reports.style import Picture
+from dndfnet.reports.table import Table
+from dndfnet.reports.verdict import Verdict, against_paper, changes_to_the_prediction, verdict
 
 Report = dict[str, Any]
 
 
-def summarize(ours: Side, theirs: Side | None = None) -> Report:
-    """Of a model or an ensemble, and its baseline."""
-    comparison = compare(ours, theirs, as_models=True) if theirs else None
-    report = {
-        **what_was_scored(ours, theirs),
-        **_as_a_model(ours),
-        "baseline": theirs and _as_a_model(theirs),
-        "comparison": comparison,
-        "per_class": _per_class(ours, theirs),
-    }
-    finding = on_models(ours, theirs, comparison) if theirs and comparison else alone(ours)
-    return finding.opening(*against_paper(report, report["runs"], len(ours.runs))) | report
+@dataclass(frozen=True)
+class Outline:
+    """What a report is of: rows, and pairs of them."""
+
+    kind: Literal["run", "grid", "fair", "study"]
+    title: str
+    rows: Sequence[Row]
+    pairs: Sequence[Pair] = ()
+    baseline: Row | None = None  # of a grid, among its rows
+    has_names: bool = False  # of the user's choosing
+    cautions: Sequence[str] = ()
+    note: str = ""  # under the table of rows
+    # Whatever else only its maker knows.
+    facts: Report = field(default_factory=dict)
+    tables: Sequence[Table] = ()
+    pictures: Sequence[Picture] = ()
+
+    @property
+    def scored(self) -> list[Row]:
+        return [row for row in self.rows if row.results]
+
+    @property
+    def deciding(self) -> Sequence[Pair]:
+        """The pairs that the verdict is about."""
+        return self.pairs[:1] if self.kind == "study" else self.pairs
+
+    @property
+    def featured(self) -> list[Row]:
+        """The one or two rows that are shown in detail."""
+        if self.kind == "study" and self.pairs:
+            return [self.pairs[0].ours, self.pairs[0].theirs]
+        return self.scored if len(self.scored) <= 2 else []
+
+
+def summarize(outline: Outline) -> Report:
+    rows, records = outline.scored, [*map(_row, outline.rows)]
+    report = stamp("report") | {"rows": records, "pairs": [*map(_pair, outline.pairs)]}
+    finding, paper = Verdict(f"{len(rows)} of {len(records)} rows are known."), []
+    if rows:
+        first, *others = outline.featured or rows
+        report |= what_was_scored(first, *others)
+        models = len(first.runs) if first.ensemble else 1
+        paper = against_paper(report, each_run(first), models, first.obstacles)
+    if outline.pairs or outline.kind != "study":
+        rivals = [row for row in rows if row is not outline.baseline] or rows
+        finding = verdict(rivals, outline.deciding, is_explored=outline.kind == "grid")
+    others = about_training(*rows) if outline.kind == "study" else ()
+    opening = finding.opening(*outline.cautions, *others, *paper)
+    opening["gaps"] += [pair.gap()._asdict() for pair in outline.pairs[len(outline.deciding) :]]
+    return opening | report | _by_other_names(outline, report) | outline.facts
+
+
+def _by_other_names(outline: Outline, report: Report) -> Report:
+    """The keys under which each kind of report is documented to have its rows and pairs."""
+    rows, tests = report["rows"], [pair.comparison for pair in outline.pairs]
+    if outline.kind == "run":
+        own = {key: value for key, value in rows[0].items() if key not in report}
+        more = {"baseline": next(iter(rows[1:]), None), "comparison": next(iter(tests), None)}
+        return own | more | {"per_class": per_class(*outline.rows)}
+    if outline.kind == "fair":
+        variants = [row["variant"] for row in rows]
+        return {
+            "chosen": dict(zip(variants, rows, strict=True)),
+            "comparison": tests[0],
+            "comparisons": dict(zip(variants[1:], tests, strict=True)),
+            "trials": {r.facts["variant"]: r.tuning.trials for r in outline.rows if r.tuning},
+        }
+    if outline.kind == "grid":
+        by_label = {pair.ours.label: pair.comparison for pair in outline.pairs}
+        settings = [
+            row
+            | {
+                "runs": [run["name"] for run in row["runs"]],
+                "comparison": by_label.get(row["label"]),
+            }
+            for row in rows
+        ]
+        baseline = outline.baseline and outline.baseline.label
+        return {
+            "settings": [each for each in settings if not each.get("is_outside")],
+            "baseline": next((each for each in settings if each["label"] == baseline), None),
+            "sweep": [run for row in rows if not row.get("is_outside") for run in row["runs"]],
+        }
+    return {"differences": report["pairs"]}
 
 
 def ks(report: Report) -> tuple[int, ...]:
@@ -38,12 +114,12 @@ def ks(report: Report) -> tuple[int, ...]:
     return (1, 5) if report["among"] > 5 else (1,)
 
 
-def what_was_scored(ours: Side, *others: Side | None) -> Report:
+def what_was_scored(ours: Row, *others: Row) -> Report:
     """The samples, and the published figures that the errors may or may not stand beside."""
     config, result = ours.first.config, ours.results[0]
     benchmark = published.benchmark_of(config)
     reasons = obstacles(result, benchmark, config.unit)
-    runs = [run for side in (ours, *others) if side for run in side.runs]
+    runs = [run for row in (ours, *others) for run in row.runs]
     of_forests = {
         "paths": next((run.paths for run in runs if run.paths), None),
         "temperature": next((run.temperature for run in runs if run.temperature != 1), None),
@@ -53,7 +129,6 @@ def what_was_scored(ours: Side, *others: Side | None) -> Report:
         result.classes, config.unit
     )
     return {
-        "format_version": FORMAT_VERSION,
         "images": len(result.labels),
         "unit": config.unit,
         "classes": len(result.classes),
@@ -74,61 +149,67 @@ def what_was_scored(ours: Side, *others: Side | None) -> Report:
     }
 
 
-def _errors(outcomes: Outcomes) -> dict[str, float]:
-    return {f"top{k}_error": outcomes.error(k) for k in (1, 5)}
+def _errors(outcomes: Sequence[Outcomes]) -> dict[str, float]:
+    """Means, if they are of several seeds."""
+    return {f"top{k}_error": float(np.mean([each.error(k) for each in outcomes])) for k in (1, 5)}
 
 
-def _measures(outcomes: Outcomes) -> dict[str, Any]:
+def _measures(outcomes: Sequence[Outcomes]) -> dict[str, Any]:
+    by_sample = {k: np.mean([each.errors(k) for each in outcomes], 0) for k in (1, 5)}
     return {
         **_errors(outcomes),
-        **{f"top{k}_interval": error_interval(outcomes.errors(k)) for k in (1, 5)},
-        "log_loss": outcomes.log_loss(),
-        "calibration_error": outcomes.calibration_error(),
+        **{f"top{k}_interval": error_interval(errors) for k, errors in by_sample.items()},
+        "log_loss": float(np.mean([each.log_loss() for each in outcomes])),
+        "calibration_error": float(np.mean([each.calibration_error() for each in outcomes])),
     }
 
 
-def _as_a_model(side: Side) -> dict[str, Any]:
-    scores = side.result.scores
-    predictors = {name: _measures(outcomes) for name, outcomes in scores.predictors.items()}
-    return {
-        "name": side.name,
-        "label": side.label,
-        "subject": side.subject,
-        "head": side.head,
-        "predicts_with": scores.predicts_with,
-        **predictors[scores.predicts_with],
-        **{f"balanced_top{k}_error": side.as_one_model().balanced_error(k) for k in (1, 5)},
-        "heads": {name: _errors(outcomes) for name, outcomes in scores.heads.items()},
+def _row(row: Row) -> dict[str, Any]:
+    """The errors are an ensemble's, or else the means over the seeds."""
+    found: dict[str, Any] = {"name": row.name, "label": row.label, "subject": row.subject}
+    found |= {"values": row.values, "published": row.published, **row.facts}
+    if not row.results:
+        return found | dict.fromkeys(("top1_error", "top5_error", "comparable"))
+    whole, runs, tuning = row.as_one_model(), each_run(row), row.tuning
+    scores, first = [result.scores for result in whole.results], row.result.scores
+    predictors = {n: _measures([each.predictors[n] for each in scores]) for n in first.predictors}
+    turns = [run["steps_a_tree"] for run in runs if run["steps_a_tree"] is not None]
+    return found | {
+        "head": row.head,
+        **{key: row.first.setting.get(f"forest.{key}") for key in ("trees", "depth")},
+        "seeds": len(whole.results),
+        "models": len(row.runs) if row.ensemble else 1,
+        "comparable": what_was_scored(row)["comparable"] and not row.obstacles,
+        "predicts_with": first.predicts_with,
+        **predictors[first.predicts_with],
+        **{f"top{k}_deviation": whole.spread(k)[1] for k in (1, 5)},
+        **{f"balanced_top{k}_error": whole.balanced_error(k) for k in (1, 5)},
+        "heads": {name: _errors([each.heads[name] for each in scores]) for name in first.heads},
         "predictors": predictors,
         "by_trees": [
-            {"trees": size, **_errors(outcomes)} for size, outcomes in scores.by_forest_size.items()
+            {"trees": size, **_errors([each.by_forest_size[size] for each in scores])}
+            for size in first.by_forest_size
         ],
-        "unreadable": [{"name": image.name, "reason": image.reason} for image in scores.unreadable],
-        "runs": each_run(side),
-        "across_runs": _across(side) if side.ensemble else None,
+        "unreadable": [{"name": image.name, "reason": image.reason} for image in first.unreadable],
+        "head_cost": row.results[0].head_cost,
+        "hours": float(np.mean([run.seconds / 3600 for run in row.runs])),
+        "steps_a_tree": float(np.mean(turns)) if turns else None,
+        "trials": tuning and tuning.count,
+        "settings": tuning and tuning.settings,
+        "at_the_edge": tuning and tuning.edges,
+        "runs": runs,
+        "across_runs": _across(row) if row.ensemble else None,
     }
 
 
-def over_seeds(side: Side) -> dict[str, Any]:
-    """Means over the runs, and standard deviations where there are several."""
-    found: dict[str, Any] = {"name": side.name, "label": side.label, "head": side.head}
-    found["seeds"] = len(side.runs)
-    for k in (1, 5):
-        found[f"top{k}_error"], found[f"top{k}_deviation"] = side.spread(k)
-        found[f"top{k}_interval"] = error_interval(side.errors(k).mean(0))
-        found[f"balanced_top{k}_error"] = side.balanced_error(k)
-    steps = [run.config.forest.steps_a_tree(run.step) for run in side.runs if run.config.has_trees]
-    return found | {
-        "log_loss": side.log_loss,
-        "head_cost": side.results[0].head_cost,
-        "hours": float(np.mean([run.seconds / 3600 for run in side.runs])),
-        "steps_a_tree": float(np.mean(steps)) if steps else None,
-        "runs": [run.name for run in side.runs],
-    }
+def _pair(pair: Pair) -> dict[str, Any]:
+    ours, theirs = pair.ours.published, pair.theirs.published
+    found = {"name": pair.label, "of": pair.ours.name, "less": pair.theirs.name}
+    return found | {"published": ours and theirs and round(ours - theirs, 6)} | pair.comparison
 
 
-def each_run(side: Side) -> list[dict[str, Any]]:
-    return [*map(_run, side.runs, side.results)]
+def each_run(row: Row) -> list[dict[str, Any]]:
+    return [*map(_run, row.runs, row.results)]
 
 
 def _run(run: Run, result: Result) -> dict[str, Any]:
@@ -142,7 +223,10 @@ def _run(run: Run, result: Result) -> dict[str, Any]:
     found = {
         "name": run.name,
         "directory": str(run.directory.path),
-        **_errors(result.scores.prediction),
+        "seed": run.config.seed,
+        "images": len(result.labels),
+        **_measures([result.scores.prediction]),
+        "steps_a_tree": run.config.forest.steps_a_tree(run.step) if run.config.has_trees else None,
         "pretraining": pretraining,
         "head_cost": result.head_cost,
         "leaves_in_use": result.leaves_in_use,
@@ -159,6 +243,7 @@ def _run(run: Run, result: Result) -> dict[str, Any]:
         found["departures"] = published.departures(run.trained_with, run.training_images)
         found["training"] = {
             "checkpoint": str(run.saved.checkpoint.path),
+            "megabytes": run.saved.checkpoint.size / 1e6,
             "step": run.step,
             "total_steps": run.total_steps,
             "hours": run.seconds / 3600,
@@ -167,21 +252,21 @@ def _run(run: Run, result: Result) -> dict[str, Any]:
     return found
 
 
-def _across(side: Side) -> dict[str, Any]:
-    varied = {key for run in side.runs for key in differences(side.first.config, run.config)}
+def _across(row: Row) -> dict[str, Any]:
+    varied = {key for run in row.runs for key in differences(row.first.config, run.config)}
     return {"differ_in": sorted(varied)} | {
-        f"top{k}_error": dict(zip(("mean", "deviation"), side.spread(k), strict=True))
+        f"top{k}_error": dict(zip(("mean", "deviation"), row.spread(k), strict=True))
         for k in (1, 5)
     }
 
 
-def _per_class(ours: Side, theirs: Side | None) -> list[dict[str, Any]]:
+def per_class(ours: Row, theirs: Row | None = None) -> list[dict[str, Any]]:
     classes, labels = ours.result.classes, ours.result.labels
     images = np.bincount(labels, minlength=len(classes))
     wrong = {
-        f"{prefix}top{k}_error": np.bincount(labels, side.result.scores.prediction.errors(k))
-        for prefix, side in (("", ours), ("baseline_", theirs))
-        if side
+        f"{prefix}top{k}_error": np.bincount(labels, row.as_one_model().errors(k).mean(0))
+        for prefix, row in (("", ours), ("baseline_", theirs))
+        if row and row.shares_samples_with(ours)
         for k in (1, 5)
     }
     return [

@@ -5,29 +5,20 @@ The sentence claims a win only if the test does and the loser was trained.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from dndfnet.config.run import as_typed
+from dndfnet.errors import counted
 from dndfnet.evaluation.published import BENCHMARKS
-from dndfnet.evaluation.runs import Side
+from dndfnet.evaluation.rows import Row
 from dndfnet.evaluation.statistics import error_interval, over_seeds
-from dndfnet.reports.cautions import about_training, at_chance, listing, sentence
-from dndfnet.reports.comparison import Comparison, direction, direction_across
+from dndfnet.reports.cautions import about_training, at_chance, listing, sentence, trees_take_turns
+from dndfnet.reports.comparison import Comparison, Gap, Pair, direction
 
+_TRIAL = "trial"
 _EQUAL_ENOUGH = 2  # the largest class over the smallest
-
-
-class Gap(NamedTuple):
-    """One error less another, in points, with its interval."""
-
-    label: str
-    value: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.value:+z.2f} points, 95% interval {self.low:+z.2f} to {self.high:+z.2f}"
 
 
 @dataclass(frozen=True)
@@ -45,80 +36,154 @@ class Verdict:
         }
 
 
-def verdict(ours: Side, rivals: Sequence[tuple[Side, Comparison]], lead: str = "") -> Verdict:
-    """On the runs' mean errors, against one rival or several."""
-    gaps = [gap_of_means(ours, *rival) for rival in rivals]
-    cautions = [caution for _, comparison in rivals for caution in comparison["cautions"]]
-    signs = [direction_across(comparison["across_runs"], ours.k) for _, comparison in rivals]
-    error = f"{mean_error(ours)} top-{ours.k} error"
-    if len(rivals) == 1:
-        ((theirs, comparison),) = rivals
-        words = (
-            f"{_outcome(signs[0], comparison, ours.subject, theirs.subject)}, at {error} against "
-            f"{mean_error(theirs)} ({gaps[0]} over {_covered(ours, theirs, comparison)})"
-        )
-    else:
-        by_relation: dict[str, list[str]] = {}
-        for sign, (theirs, comparison) in zip(signs, rivals, strict=True):
-            own = by_relation.setdefault(_relation(sign, comparison), [])
-            own.append(f"{theirs.subject} ({mean_error(theirs)})")
-        clauses = (f"{relation} {listing(own)}" for relation, own in by_relation.items())
-        words = f"{ours.subject}, at {error} on {_samples(ours)}, {', and '.join(clauses)}"
+def verdict(rows: Sequence[Row], pairs: Sequence[Pair], is_explored: bool = False) -> Verdict:
+    """On one row, on a pair, or on one row against several rivals.
+
+    Among rows that are `explored`, the best is not said to win, since these very scores pick it.
+    """
+    if is_explored and len(rows) > 1:
+        return _lowest(rows, pairs)
+    if not pairs:
+        return _alone(rows[0])
+    if pairs[1:]:
+        return _against_several(pairs)
+    return _on_models(pairs[0]) if pairs[0].is_of_models else _on_methods(pairs[0])
+
+
+def _on_methods(pair: Pair, lead: str = "") -> Verdict:
+    """On the runs' mean errors."""
+    ours, theirs = (
+        row if pair.is_of_models else row.as_one_model() for row in (pair.ours, pair.theirs)
+    )
+    comparison, gap = pair.comparison, pair.gap(of_means=True)
+    outcome = _outcome(pair.sign(of_means=True), comparison, ours.subject, theirs.subject)
+    words = (
+        f"{outcome}, at {mean_error(ours)} top-{ours.k} error against {mean_error(theirs)} "
+        f"({gap} over {_covered(ours, theirs, comparison)})"
+    )
+    words += _power([pair]) + on_unequal_classes(ours, theirs)
     return Verdict(
-        sentence(lead + words + on_unequal_classes(ours, *(theirs for theirs, _ in rivals))),
-        cautions,
-        gaps,
+        sentence((lead or _effort([ours, theirs])) + words), comparison["cautions"], [gap]
     )
 
 
-def on_models(ours: Side, theirs: Side, comparison: Comparison) -> Verdict:
+def _against_several(pairs: Sequence[Pair]) -> Verdict:
+    ours, rivals = pairs[0].ours, [pair.theirs for pair in pairs]
+    by_relation: dict[str, list[str]] = {}
+    for pair in pairs:
+        own = by_relation.setdefault(_relation(pair.sign(), pair.comparison), [])
+        own.append(f"{pair.theirs.subject} ({mean_error(pair.theirs)})")
+    clauses = (f"{relation} {listing(own)}" for relation, own in by_relation.items())
+    words = (
+        f"{ours.subject}, at {mean_error(ours)} top-{ours.k} error on {_samples(ours)}, "
+        f"{', and '.join(clauses)}{_power(pairs)}{on_unequal_classes(ours, *rivals)}"
+    )
+    cautions = [caution for pair in pairs for caution in pair.comparison["cautions"]]
+    return Verdict(sentence(_effort([ours, *rivals]) + words), cautions, [p.gap() for p in pairs])
+
+
+def _effort(rows: Sequence[Row]) -> str:
+    """The opening words, if all of them were tuned."""
+    trials = [row.tuning.count for row in rows if row.tuning]
+    if len(trials) < len(rows):
+        return ""
+    if len({*trials}) > 1:
+        each = zip(trials, rows, strict=True)
+        return f"After {listing([f'{counted(n, _TRIAL)} of {row.subject}' for n, row in each])}, "
+    kind = "head" if len({row.head for row in rows}) == len(rows) else "variant"
+    return f"After {counted(trials[0], _TRIAL)} of each {kind}, "
+
+
+def _power(pairs: Sequence[Pair]) -> str:
+    sizes = sorted(filter(None, (pair.detectable for pair in pairs)))
+    if len(sizes) < len(pairs):
+        return ""
+    points = " to ".join(dict.fromkeys(f"{size:.1f}" for size in (sizes[0], sizes[-1])))
+    return f"; these seeds would usually have shown a true difference of {points} points"
+
+
+def _on_models(pair: Pair) -> Verdict:
     """On two models or ensembles. Any other test of theirs is the first caution."""
-    k, cautions = ours.k, []
+    ours, theirs, comparison = pair.ours, pair.theirs, pair.comparison
+    k, cautions, gaps = ours.k, [], [pair.gap()]
     test = comparison[f"top{k}"]
-    gaps = [Gap(f"{ours.label} − {theirs.label}", test["difference"], *test["interval"])]
-    errors = [f"{side.result.scores.prediction.error(k):.2f}%" for side in (ours, theirs)]
-    outcome = _outcome(direction(test), comparison, _model(ours), _model(theirs))
+    errors = [f"{row.result.scores.prediction.error(k):.2f}%" for row in (ours, theirs)]
+    outcome = _outcome(pair.sign(), comparison, _model(ours), _model(theirs))
     words = f"On {_samples(ours)} {outcome}, at {errors[0]} top-{k} error against {errors[1]}"
     if not test["is_clear"] and gaps[0].low * gaps[0].high > 0:
         cautions.append(
             f"The interval leaves out zero, but McNemar's p is {test['mcnemar_p']:.2g}."
         )
     averaged = direction((comparison["means"] or comparison)[f"top{k}"])
-    if averaged != direction(test):
+    if averaged != pair.sign():
         outcome = _outcome(averaged, comparison, _model(ours), _model(theirs))
         cautions.append(f"With the heads of both averaged, {outcome}.")
     if comparison["across_runs"]:
-        singly = verdict(ours, [(theirs, comparison)], "Taken one run at a time, ")
+        singly = _on_methods(pair, "Taken one run at a time, ")
         cautions.append(singly.sentence)
         gaps.append(singly.gaps[0]._replace(label="One run at a time"))
     words += f" ({gaps[0]}){on_unequal_classes(ours.as_one_model(), theirs.as_one_model())}"
     return Verdict(f"{words}.", cautions + comparison["cautions"], gaps)
 
 
-def alone(side: Side) -> Verdict:
-    k, prediction = side.k, side.result.scores.prediction
-    low, high = error_interval(prediction.errors(k))
+def _alone(row: Row) -> Verdict:
+    k, whole = row.k, row.as_one_model()
+    low, high = error_interval(whole.errors(k).mean(0))
+    seeds = "" if row.is_one_model else f" over {len(row.runs)} seeds"
     words = (
-        f"On {_samples(side)} {_model(side)} has {prediction.error(k):.2f}% top-{k} error "
+        f"On {_samples(row)} {_model(row)} has {mean_error(whole)} top-{k} error{seeds} "
         f"(95% interval {low:.2f} to {high:.2f})"
     )
-    if side.ensemble:
-        words += f", and its runs alone have {mean_error(side)}"
-    words += on_unequal_classes(side.as_one_model())
-    return Verdict(f"{words}.", [*about_training(side), *at_chance(side)])
+    if row.ensemble:
+        words += f", and its runs alone have {mean_error(row)}"
+    words += on_unequal_classes(whole)
+    return Verdict(f"{words}.", [*about_training(row), *at_chance(row)])
 
 
-def on_unequal_classes(*sides: Side) -> str:
+def _lowest(rows: Sequence[Row], pairs: Sequence[Pair]) -> Verdict:
+    k, unit = rows[0].k, rows[0].first.config.unit
+    best = min(rows, key=lambda row: (row.spread(k)[0], row.log_loss))
+    words = f"Of {len(rows)} settings, {best.subject} has the lowest top-{k} error, "
+    words += mean_error(best) + ("" if best.is_one_model else f" over {len(best.runs)} seeds")
+    notes = [f"The best setting was picked on the {unit} that score it, which flatters it."]
+    if tied := sum(row.spread(k)[0] == best.spread(k)[0] for row in rows) - 1:
+        notes.append(f"It ties with {tied} more, none of which has a lower log-loss.")
+    if not all(row.shares_samples_with(best) for row in rows):
+        notes.append(f"The settings were not all scored on the same {unit}.")
+    forests = [row.first for row in rows if row.has_trees]
+    notes += trees_take_turns((run.config.forest, run.step) for run in forests)
+    notes += [*filter(None, [untuned(rows)]), *about_training(*rows)]
+    if not (pair := next((each for each in pairs if each.ours is best), None)):
+        return Verdict(f"{words}{on_unequal_classes(best)}.", notes)
+    words += f", against {mean_error(pair.theirs)} for {pair.theirs.subject} ({pair.gap()})"
+    words += f"{on_unequal_classes(best, pair.theirs)}."
+    return Verdict(words, [*pair.comparison["cautions"], *notes], [pair.gap()])
+
+
+def untuned(rows: Sequence[Row]) -> str:
+    """Empty if a search chose their rates, or if the rates are what differs."""
+    configs = [row.first.trained_with for row in rows]
+    rates = {(c.rate_key, c.result_settings()[c.rate_key], c.train.lr) for c in configs}
+    if len(rows) < 2 or any(row.tuning for row in rows) or len(rates) > len({r[0] for r in rates}):
+        return ""
+    shared = listing([f"{key}={as_typed(rate)}" for key, rate, _ in sorted(rates)])
+    return (
+        f"These settings were not tuned: each has {shared}, which may suit some better than "
+        "others. sweep=fair tunes each by itself."
+    )
+
+
+def on_unequal_classes(*rows: Row) -> str:
     """The end of a verdict, where a low error may come from the classes' sizes alone."""
-    labels, k = sides[0].result.labels, sides[0].k
+    labels, k = rows[0].result.labels, rows[0].k
     sizes = np.bincount(labels)
     if sizes.max() <= _EQUAL_ENOUGH * sizes[sizes > 0].min():
         return ""
-    balanced = " against ".join(f"{side.balanced_error(k):.2f}%" for side in sides)
+    balanced = " against ".join(f"{row.balanced_error(k):.2f}%" for row in rows)
     words = f"; the classes are unequal, and the balanced top-{k} error is {balanced}"
     trivial = np.isin(labels, np.argsort(-sizes)[:k], invert=True).astype(float)
-    tests = [over_seeds(side.errors(k), trivial[None]) for side in sides]
-    if weak := [s.subject for s, test in zip(sides, tests, strict=True) if test.interval[1] >= 0]:
+    tests = [over_seeds(row.errors(k), trivial[None]) for row in rows]
+    if weak := [s.subject for s, test in zip(rows, tests, strict=True) if test.interval[1] >= 0]:
         answer = "the commonest class" if k == 1 else f"the {k} commonest classes"
         words += (
             f"; {listing(weak)} {'are' if weak[1:] else 'is'} not clearly better than always "
@@ -127,15 +192,9 @@ def on_unequal_classes(*sides: Side) -> str:
     return words
 
 
-def mean_error(side: Side) -> str:
-    mean, deviation = side.spread(side.k)
+def mean_error(row: Row) -> str:
+    mean, deviation = row.spread(row.k)
     return f"{mean:.2f}%" if deviation is None else f"{mean:.2f} ± {deviation:.2f}%"
-
-
-def gap_of_means(ours: Side, theirs: Side, comparison: Comparison) -> Gap:
-    across, k = comparison["across_runs"], ours.k
-    ends = across[f"top{k}_interval_over_both"]
-    return Gap(f"{ours.label} − {theirs.label}", across[f"top{k}_difference"], *ends)
 
 
 def changes_to_the_prediction(scored: dict[str, Any]) -> list[str]:
@@ -148,7 +207,10 @@ def changes_to_the_prediction(scored: dict[str, Any]) -> list[str]:
 
 
 def against_paper(
-    scored: dict[str, Any], runs: Sequence[dict[str, Any]], models: int = 1
+    scored: dict[str, Any],
+    runs: Sequence[dict[str, Any]],
+    models: int = 1,
+    obstacles: Sequence[str] = (),
 ) -> list[str]:
     """The last cautions: what was assumed of the samples, and how they relate to the paper's.
 
@@ -167,7 +229,7 @@ def against_paper(
     if any(run["pretraining"] for run in runs):
         caveats.append("this was pretrained")
     words = f"This stands beside {paper}" + (f", but {' and '.join(caveats)}" if caveats else "")
-    if reasons := scored["not_comparable_because"]:
+    if reasons := [*scored["not_comparable_because"], *obstacles]:
         words = f"This is not comparable with {paper}, because {', and because '.join(reasons)}"
     return [*scored["assumptions"], f"{words}."]
 
@@ -188,19 +250,19 @@ def _outcome(sign: int, comparison: Comparison, ours: str, theirs: str) -> str:
     return f"{ours} {_relation(sign, comparison)} {theirs}"
 
 
-def _covered(ours: Side, theirs: Side, comparison: Comparison) -> str:
+def _covered(ours: Row, theirs: Row, comparison: Comparison) -> str:
     """The luck that an interval allows for. Seeds without any spread add nothing to it."""
     if not comparison["across_runs"][f"top{ours.k}_interval"]:
         return _samples(ours)
-    seeds = " or ".join(dict.fromkeys(str(len(side.runs)) for side in (ours, theirs)))
+    seeds = " or ".join(dict.fromkeys(str(len(row.results)) for row in (ours, theirs)))
     return f"{seeds} seeds and {_samples(ours)}"
 
 
-def _model(side: Side) -> str:
-    if side.ensemble and side.subject == f"the {side.head}":
-        return f"the {side.head} ensemble of {len(side.runs)}"
-    return f"the ensemble of {side.name}" if side.ensemble else side.subject
+def _model(row: Row) -> str:
+    if row.ensemble and row.subject == f"the {row.head}":
+        return f"the {row.head} ensemble of {len(row.runs)}"
+    return f"the ensemble of {row.name}" if row.ensemble else row.subject
 
 
-def _samples(side: Side) -> str:
-    return f"{len(side.result.labels):,} {side.first.config.unit}"
+def _samples(row: Row) -> str:
+    return f"{len(row.result.labels):,} {row.first.config.unit}"

@@ -14,21 +14,23 @@ import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from dndfnet import outages
+from dndfnet.config.run import Config
 from dndfnet.errors import FailedToLearn, UserError
 from dndfnet.files import write_file
+from dndfnet.formats import stamp, upgraded
+
+if TYPE_CHECKING:  # a header is read without torch
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _HEADER = "header.json"
 _WRONG_CONTENTS = (zipfile.BadZipFile, EOFError, KeyError, ValueError, RuntimeError)
 
@@ -46,13 +48,14 @@ class Checkpoint:
     path: Path
     header: dict[str, Any]
     digest: str  # of the tensors, from their checksums
+    size: int  # in bytes
     _file: IO[bytes] | None = field(default=None, compare=False)
 
     @classmethod
     def open(cls, path: Path, check: bool = True) -> "Checkpoint":
         """Read the header, after checking the whole file against its checksums."""
 
-        def verify() -> tuple[dict[str, Any], Any, list[tuple[str, int]]]:
+        def verify() -> tuple[dict[str, Any], list[tuple[str, int]], int]:
             try:
                 with zipfile.ZipFile(path) as archive:
                     header = json.loads(archive.read(_HEADER))
@@ -63,24 +66,29 @@ class Checkpoint:
                 if error.errno != errno.EINVAL:
                     raise
                 raise zipfile.BadZipFile("it points outside itself") from error
-            return header, header["format_version"], [(m.filename, m.CRC) for m in members]
+            sums = [(each.filename, each.CRC) for each in members]
+            return upgraded("checkpoint", header, path), sums, path.stat().st_size
 
         try:
-            header, version, sums = outages.parsing(verify, path, _WRONG_CONTENTS)
+            header, sums, size = outages.parsing(verify, path, _WRONG_CONTENTS)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from error
         except _WRONG_CONTENTS as error:
             raise _damaged(path, error) from error
-        if version != FORMAT_VERSION:
-            raise UserError(
-                f"{path} has checkpoint format {version}, and this dndfnet reads up to "
-                f"{FORMAT_VERSION}. Upgrade dndfnet."
-            )
-        return cls(path, header, hashlib.sha256(repr(sums).encode()).hexdigest()[:16])
+        return cls(path, header, hashlib.sha256(repr(sums).encode()).hexdigest()[:16], size)
 
     @property
     def step(self) -> int:
         return self.header["step"]
+
+    @cached_property
+    def config(self) -> Config:
+        try:
+            return Config.from_stored(self.header["config"])
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{self.path} has settings that this dndfnet does not know. Upgrade dndfnet."
+            ) from error
 
     def held_open(self) -> "Checkpoint":
         """It can then be loaded even after a run that is still training has removed it."""
@@ -89,7 +97,7 @@ class Checkpoint:
         weakref.finalize(held, file.close)
         return held
 
-    def load_into(self, tensors: Mapping[str, Tensor]) -> None:
+    def load_into(self, tensors: Mapping[str, "Tensor"]) -> None:
         if self._file:
             with suppress(OSError, zipfile.BadZipFile):  # the handle may have gone stale
                 self._file.seek(0)
@@ -100,9 +108,10 @@ class Checkpoint:
         except FileNotFoundError as error:
             raise UserError(f"{self.path} has just been removed. Try again.") from error
 
-    @torch.no_grad()
-    def _load(self, source: Path | IO[bytes], tensors: Mapping[str, Tensor]) -> None:
-        with np.load(source, allow_pickle=False) as archive:
+    def _load(self, source: Path | IO[bytes], tensors: Mapping[str, "Tensor"]) -> None:
+        import torch
+
+        with torch.no_grad(), np.load(source, allow_pickle=False) as archive:
             for name, tensor in tensors.items():
                 try:
                     stored = archive.get(name)
@@ -133,6 +142,14 @@ def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / f"step-{step:08d}.npz"
 
 
+def newest_header(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint that opens, without reading its tensors."""
+    for path in reversed(list_checkpoints(folder)):
+        with suppress(DamagedCheckpoint):
+            return Checkpoint.open(path, check=False)
+    return None
+
+
 def newest_sound_checkpoint(folder: Path) -> Checkpoint | None:
     """None if there are no checkpoints; an error if there are only damaged ones."""
     damage: list[str] = []
@@ -155,7 +172,7 @@ def newest_sound_checkpoint(folder: Path) -> Checkpoint | None:
 def save_checkpoint(
     folder: Path,
     header: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, "Tensor"],
     keep: int,
     spare_every: int | None = None,
 ) -> Path:
@@ -167,7 +184,7 @@ def save_checkpoint(
 
     def write(file: IO[bytes]) -> None:
         with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(_HEADER, json.dumps({"format_version": FORMAT_VERSION, **header}))
+            archive.writestr(_HEADER, json.dumps({**stamp("checkpoint"), **header}))
             for name, tensor in tensors.items():
                 array = tensor.detach().cpu().contiguous().numpy()
                 if array.size and not np.isfinite([array.min(), array.max()]).all():

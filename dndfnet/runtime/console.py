@@ -2,11 +2,16 @@
 
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
+import psutil
 from tqdm import tqdm
+
+from dndfnet.errors import UserError
 
 
 class _Console(logging.Handler):
@@ -30,8 +35,31 @@ class _Console(logging.Handler):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def is_one_of_several(environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether a launcher started this process as one of several ranks."""
+    if "WORLD_SIZE" in environment and "RANK" in environment:
+        rank, size = environment["RANK"], environment["WORLD_SIZE"]
+        if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+            raise UserError(f"RANK={rank} and WORLD_SIZE={size} name no rank. Unset them.")
+        return int(size) > 1
+    # Not SLURM_NTASKS, which a lone process inside an allocation sees too.
+    has_several = environment.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    return has_several and not _is_a_bare_shell(environment.get("SLURM_TASK_PID", ""))
+
+
+def _is_a_bare_shell(process: str) -> bool:
+    """As under `srun -n4 --pty bash`, whose other tasks never see what is typed into the first."""
+    try:
+        program, *arguments = psutil.Process(int(process)).cmdline()
+    except (psutil.Error, ValueError):
+        return False
+    is_a_shell = re.fullmatch(r"(ba|z|t?c|k|da|fi)?sh", Path(program).name.lstrip("-"))
+    return bool(is_a_shell) and all(each.startswith("-") for each in arguments)
+
+
 def is_first_rank() -> bool:
-    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+    variable = "RANK" if "WORLD_SIZE" in os.environ and "RANK" in os.environ else "SLURM_PROCID"
+    return not is_one_of_several() or os.environ.get(variable, "0") == "0"
 
 
 @contextmanager

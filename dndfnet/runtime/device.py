@@ -136,10 +136,14 @@ def set_determinism(wanted: bool) -> None:
     torch.backends.cudnn.benchmark = not wanted
 
 
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and has_bfloat16(device)  # both came with Ampere
+
+
 def prepare(device: torch.device, precision: str) -> None:
     """Hold torch to the run's precision, whatever a caller has set. A CPU has no tf32."""
     on_gpu = device.type == "cuda"
-    if on_gpu and precision != "float32" and not has_bfloat16(device):  # both came with Ampere
+    if on_gpu and precision != "float32" and not has_tf32(device):
         raise UserError(f"{describe(device)} has no {precision}. Give precision=float32.")
     # torch has an older and a newer way to set each of these, and raises if they disagree.
     torch.set_float32_matmul_precision("high" if on_gpu and precision == "tf32" else "highest")

@@ -1,6 +1,7 @@
 """The processes of a run, whether started alone, by torchrun or by srun."""
 
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -16,11 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dndfnet import outages
-from dndfnet.errors import LoadingFailed, Outage, SharedError, UserError
+from dndfnet.errors import LoadingFailed, Outage, SharedError, UserError, counted
+from dndfnet.runtime.console import is_one_of_several
 from dndfnet.runtime.device import choose_device, require_nccl, send
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_OF_ONE_RANK = "device=", "data.workers=", "data.cache_dir=", "data.stage_dir="
 _ELEMENTS_WORTH_A_MESSAGE = 1 << 20
 
 
@@ -149,13 +154,12 @@ class Launch:
         def number(name: str, default: int) -> int:
             return int(environment.get(name, default))
 
+        if not is_one_of_several(environment):
+            return cls(local_rank=number("LOCAL_RANK", 0) if "WORLD_SIZE" in environment else 0)
         if "WORLD_SIZE" in environment and "RANK" in environment:
             sizes = number("LOCAL_RANK", 0), number("LOCAL_WORLD_SIZE", 1)
             return cls(number("RANK", 0), number("WORLD_SIZE", 1), *sizes)
-        # Not SLURM_NTASKS, which a lone process inside an allocation sees too.
         size = number("SLURM_STEP_NUM_TASKS", 1)
-        if size == 1:
-            return cls()
         on_this_node = -(-size // number("SLURM_STEP_NUM_NODES", 1))
         return cls(number("SLURM_PROCID", 0), size, number("SLURM_LOCALID", 0), on_this_node)
 
@@ -174,21 +178,33 @@ def _name_the_meeting_place() -> None:
         os.environ["MASTER_ADDR"] = subprocess.check_output(listing, text=True).split()[0]
 
 
-def _meet(launch: Launch, device_name: str, timeout: timedelta) -> tuple[dist.Store, torch.device]:
+def _meet(
+    launch: Launch, device_name: str, timeout: timedelta, command: Sequence[str]
+) -> tuple[dist.Store, torch.device]:
     """Each rank tries its device and tells the others, over plain TCP: NCCL needs sound GPUs."""
     _name_the_meeting_place()
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise UserError(
+            f"RANK={launch.rank} and WORLD_SIZE={launch.size} are set, but {missing[0]} is not. To "
+            "run alone, unset RANK and WORLD_SIZE. For several ranks, use torchrun or srun."
+        )
+    log.info(
+        f"Waiting for the other {counted(launch.size - 1, 'rank')} of this launch to come to "
+        f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}."
+    )
     store, *_ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout))
     store = dist.PrefixStore(f"dndfnet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
     store.set_timeout(timeout)
     device, failure = _attempt(lambda: require_nccl(choose_device(device_name, launch.local_rank)))
     store.set(
         f"device/{launch.rank}",
-        json.dumps([node_name(), str(failure or ""), device and device.type]),
+        json.dumps([node_name(), str(failure or ""), device and device.type, [*command]]),
     )
     reports = [json.loads(store.get(f"device/{rank}")) for rank in range(launch.size)]
     store.set(f"heard/{launch.rank}", "")
     if launch.rank == 0:  # the store ends with this process
         store.wait([f"heard/{rank}" for rank in range(launch.size)])
+    _require_one_command([each.pop() for each in reports])
     others_have_gpus = any(kind == "cuda" for *_, kind in reports)
     no_gpu = "torch finds no GPU, and the other ranks have one. See `nvidia-smi` there."
     _raise_any(
@@ -198,6 +214,22 @@ def _meet(launch: Launch, device_name: str, timeout: timedelta) -> tuple[dist.St
         ]
     )
     return store, device
+
+
+def _require_one_command(commands: Sequence[Sequence[str]]) -> None:
+    """Tasks of one srun that are meant as separate runs would otherwise train one run together."""
+    for rank, own in enumerate(commands):
+        if own != commands[0]:
+            first, other = (
+                " ".join(word for word in ours if word not in theirs) or "no such override"
+                for ours, theirs in ((commands[0], own), (own, commands[0]))
+            )
+            raise SharedError(
+                f"These {len(commands)} tasks were started as the ranks of one job, but their "
+                f"commands differ: the first has {first}, and number {rank} has {other}. Give all "
+                "the same command. For separate runs, start each with its own `srun -n1`, or use "
+                "slurm/sweep.sh."
+            )
 
 
 def try_collectives(ranks: Ranks) -> None:
@@ -214,14 +246,18 @@ def try_collectives(ranks: Ranks) -> None:
 
 
 @contextmanager
-def join_ranks(device_name: str, timeout_minutes: float) -> Iterator[Ranks]:
+def join_ranks(
+    device_name: str, timeout_minutes: float, command: Sequence[str] = ()
+) -> Iterator[Ranks]:
+    """All of them must have been given the same `command`."""
     launch = Launch.read()
     if launch.size == 1:
         yield Ranks(choose_device(device_name, launch.local_rank))
         return
     timeout = timedelta(minutes=timeout_minutes)
     try:
-        store, device = _meet(launch, device_name, timeout)
+        shared = sorted(each for each in map(str, command) if not each.startswith(_OF_ONE_RANK))
+        store, device = _meet(launch, device_name, timeout, shared)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, timeout=timeout, rank=launch.rank, world_size=launch.size, store=store

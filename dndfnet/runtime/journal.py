@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from dndfnet.errors import Outage, UserError
 from dndfnet.files import as_json, encoded, replacing
+from dndfnet.formats import stamp, upgraded
 
-FORMAT_VERSION = 1
 JOURNAL = "status.json"
 SECONDS_BETWEEN_BEATS = 30
 _MOST_WARNINGS = 10
@@ -20,13 +20,9 @@ _MOST_WARNINGS = 10
 def read_journal(folder: Path) -> dict[str, Any]:
     """Empty if there is none, as in the first releases."""
     try:
-        stored = json.loads((folder / JOURNAL).read_bytes())
-        version = int(stored["format_version"])
+        return upgraded("status", json.loads((folder / JOURNAL).read_bytes()), folder)
     except (OSError, KeyError, TypeError, ValueError):
         return {}
-    if version > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a newer dndfnet. Upgrade dndfnet.")
-    return stored
 
 
 class Journal(logging.Handler):
@@ -70,7 +66,7 @@ class Journal(logging.Handler):
         hours = self._gpus * (time.monotonic() - self._entered) / 3600
         warnings = [*dict.fromkeys([*self._stored["warnings"], *self._warnings])]
         content = self._stored | {
-            "format_version": FORMAT_VERSION,
+            **stamp("status"),
             "state": state,
             "error": error,
             "time": time.time(),

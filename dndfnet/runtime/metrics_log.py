@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from dndfnet import outages
 from dndfnet.errors import UserError
+from dndfnet.files import read_file
 
 _BYTES_WORTH_A_SEARCH = 1 << 13
 _STEPS_WORTH_A_SEARCH = 50
@@ -62,21 +63,15 @@ def rows_of(file: IO[bytes], steps: Iterable[int]) -> Iterator[dict[str, Any]]:
 
 def read_steps(path: Path, steps: Iterable[int]) -> list[dict[str, Any]]:
     wanted = sorted(set(steps))
-
-    def read() -> list[dict[str, Any]]:
-        with path.open("rb") as file:
-            return list(rows_of(file, wanted))
-
     try:
-        return outages.reading(read, path)
+        return read_file(path, lambda file: list(rows_of(file, wanted)))
     except FileNotFoundError:
         return []
 
 
 def last_logged_step(path: Path) -> int:
     try:
-        with path.open("rb") as file:
-            return seek_past(file, sys.maxsize)
+        return read_file(path, lambda file: seek_past(file, sys.maxsize))
     except FileNotFoundError:
         return 0
 

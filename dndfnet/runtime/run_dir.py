@@ -1,11 +1,9 @@
 """A run's directory: what lies where, and who may write there."""
 
-import json
 import logging
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,21 +15,27 @@ from dndfnet import outages
 from dndfnet.config.data import DataConfig
 from dndfnet.config.run import Config
 from dndfnet.errors import Outage, RunIsBusy, UserError
-from dndfnet.files import locked, write_json, write_text
+from dndfnet.files import locked, read_bytes, write_text
+from dndfnet.formats import read_stored, stamp, upgraded, write_stored
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # of config.yaml, provenance.json and the rows of metrics.jsonl
 
-
-class Commanded(Config):
+class OverriddenConfig(Config):
     """Settings that know which of them a command gave, and so which came from the presets."""
 
-    given: tuple[str, ...] = Field(exclude=True)
+    overridden: tuple[str, ...] = Field(exclude=True)
 
 
 def places_of(data: DataConfig) -> dict[str, str | None]:
     return {"root": data.root, "val_root": data.val_root}
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The runs of a sweep's folder; none if it is a run itself."""
+    if RunDir(folder).config_file.exists() or RunDir(folder).checkpoints.exists():
+        return []
+    return sorted(config.parent for config in folder.glob("*/config.yaml"))
 
 
 @lru_cache(maxsize=2048)
@@ -47,6 +51,7 @@ class RunDir:
         self.provenance_file = self.path / "provenance.json"
         self.origin_file = self.path / "origin.npz"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.outcome_file = self.path / "trial.json"
         self.checkpoints = self.path / "checkpoints"
         self.eval = self.path / "eval"
 
@@ -57,32 +62,42 @@ class RunDir:
 
     def read_config(self) -> Config:
         try:
-            content = outages.reading(self.config_file.read_bytes, self.config_file)
-            stored = dict(deepcopy(_parsed(content)))
-            if stored.pop("format_version") > FORMAT_VERSION:
-                raise UserError(f"{self.path} was written by a newer dndfnet. Upgrade dndfnet.")
-            return Config.model_validate(stored)
-        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+            stored = _parsed(read_bytes(self.config_file))
+            return Config.from_stored(upgraded("run", stored, self.config_file))
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{self.config_file} is not the config of a dndfnet run. "
                 "Choose another run_dir, or move that file away."
             ) from error
 
     def read_provenance(self) -> dict[str, Any]:
-        try:
-            stored = json.loads(
-                outages.reading(self.provenance_file.read_bytes, self.provenance_file)
-            )
+        def parse(stored: dict[str, Any]) -> dict[str, Any]:
             return stored | {"id": str(stored["id"]), "starts": list(stored["starts"])}
-        except FileNotFoundError:
-            return {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "starts": []}
-        except (KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{self.provenance_file} is damaged. Restore or remove it.") from error
+
+        found = read_stored("run", self.provenance_file, parse, "Restore or remove it.")
+        return found or {"id": uuid.uuid4().hex[:12], "starts": []}
+
+    def own_id(self) -> str:
+        """A run that is moved keeps its id, and a copy gets another."""
+        stored = self.read_provenance()["id"]
+        with suppress(OSError, UserError):
+            last = RunDir(self.read_config().run_dir)
+            if not last.path.samefile(self.path) and last.read_provenance()["id"] == stored:
+                return uuid.uuid5(uuid.NAMESPACE_URL, f"{stored} {self.path.resolve()}").hex[:12]
+        return stored
+
+    def lengths(self) -> list[int]:
+        """Each train.epochs that the run has been given, from the one that it began with."""
+        lengths: list[int] = []
+        for start in self.read_provenance()["starts"]:
+            lengths = [*(lengths if start["step"] else []), start["settings"]["train.epochs"]]
+        return [*lengths, self.read_config().train.epochs]
 
     def record_start(self, config: Config, start: Mapping[str, Any]) -> None:
         provenance = self.read_provenance()
-        provenance["starts"].append({**start, "given": getattr(config, "given", ())})
-        write_json(self.provenance_file, provenance)
+        provenance["id"] = self.own_id()
+        provenance["starts"].append({**start, "given": getattr(config, "overridden", ())})
+        write_stored("run", self.provenance_file, provenance)
         self._write_config(config)
 
     def record_places(self, data: DataConfig) -> None:
@@ -94,7 +109,7 @@ class RunDir:
             self._write_config(stored.model_copy(update={"data": now}))
 
     def _write_config(self, config: Config) -> None:
-        stored = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
+        stored = stamp("run") | config.model_dump(mode="json")
         write_text(self.config_file, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
 
     @contextmanager

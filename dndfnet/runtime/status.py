@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dndfnet.config.run import Config
+from dndfnet.config.training import TrainConfig
 from dndfnet.runtime.journal import SECONDS_BETWEEN_BEATS, read_journal
 from dndfnet.runtime.metrics_log import last_logged_step, read_steps
-from dndfnet.runtime.run_dir import RunDir
+from dndfnet.runtime.run_dir import RunDir, runs_in
 
 _RECENT_STEPS, _STEPS_TO_TRUST = 100, 5
 _SECONDS_OF_SILENCE = 10 * SECONDS_BETWEEN_BEATS
@@ -37,10 +38,11 @@ class Status:
     warnings: list[str]
 
     @classmethod
-    def of(cls, folder: Path) -> "Status":
+    def of(cls, folder: Path, wanted: TrainConfig | None = None) -> "Status":
+        """Its end is that of its last command, unless another is `wanted`."""
         run = RunDir(folder)
         config, journal = run.read_config(), read_journal(folder)
-        train, step = config.train, last_logged_step(run.metrics_file)
+        train, step = wanted or config.train, last_logged_step(run.metrics_file)
         recent = read_steps(run.metrics_file, range(max(1, step - _RECENT_STEPS), step + 1))
         if not journal:
             written = (run.metrics_file if recent else run.config_file).stat().st_mtime
@@ -76,6 +78,5 @@ class Status:
 
 def statuses_in(folder: Path) -> list[Status]:
     """Of a run, or of the runs that have begun in a sweep's folder."""
-    if RunDir(folder).config_file.exists():
-        return [Status.of(folder)]
-    return [Status.of(file.parent) for file in sorted(folder.glob("*/config.yaml"))]
+    is_a_run = RunDir(folder).config_file.exists()
+    return [*map(Status.of, [folder] if is_a_run else runs_in(folder))]

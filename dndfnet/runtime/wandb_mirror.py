@@ -33,6 +33,8 @@ _SECONDS_TO_FINISH = 60
 
 @contextmanager
 def mirrored_to_wandb(run: RunDir, mode: str, steps_per_epoch: int = 1) -> Iterator[None]:
+    if mode != "online" and "WANDB_SWEEP_ID" in os.environ:
+        log.warning(f"Under wandb.mode={mode}, the wandb agent's sweep hears nothing of this run.")
     if mode == "disabled":
         yield
         return
@@ -66,9 +68,10 @@ class _ServiceEnded(Exception):
 def _start(run: RunDir, config: Config, mode: Any) -> Any:
     import wandb
 
+    of_an_agent = os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")
     return wandb.init(
         mode=mode,
-        id=run.read_provenance()["id"],
+        id=of_an_agent or run.own_id(),
         resume="allow" if mode == "online" else None,
         name=run.path.name,
         project=config.wandb.project,

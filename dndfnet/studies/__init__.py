@@ -1,4 +1,5 @@
-"""Several runs that belong together. One run alone is a grid of one.
+"""Several runs that belong together: a grid, a fair sweep, or the stages of a study's file.
 
-A fair sweep reads in this order: fair, trials, training, sweep_dir, scoring and fair_report.
+Each only says which runs are wanted next (`study.Work`). They share one runner, budget, plan,
+status and report.
 """

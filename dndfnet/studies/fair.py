@@ -1,182 +1,247 @@
-"""From the overrides of `sweep=fair` to a grid for each head, all of one size."""
+"""`sweep=fair`: equally many trials of each variant on a hold-out, and then the winners' seeds."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from hydra.core.override_parser.types import Override
 
-from dndfnet.config.base import Settings
-from dndfnet.config.evaluation import MAX_RUNS as MAX_SEEDS
-from dndfnet.config.overrides import composed, parse, take_own
-from dndfnet.config.registry import head_names
-from dndfnet.config.run import Config, flatten, is_operational
-from dndfnet.config.sweep import ONE_VALUE, FairConfig
-from dndfnet.config.validation import checked
-from dndfnet.errors import UserError
-from dndfnet.launch.settings import with_inherited
+from dndfnet.config.run import Config, as_typed
+from dndfnet.errors import UserError, counted
+from dndfnet.evaluation.published import benchmark_of
+from dndfnet.files import locked
 from dndfnet.runtime.run_dir import RunDir
-from dndfnet.studies.grid import (
-    MAX_RUNS,
-    TOO_MANY,
-    WHOLE,
-    Axes,
-    Combination,
-    combinations,
-    distinct,
-    fixed_and_swept,
-    with_values,
-)
+from dndfnet.studies.grid import require_as_wanted
+from dndfnet.studies.search import Plan, Search, Trial
+from dndfnet.studies.study import WHOLE, Planned, Work
+from dndfnet.studies.trials import Trials, as_planned, ended_runs, one_more_each, trials_of
+from dndfnet.studies.variants import Variants
 
-_USUAL_HEADS = ["forest", "softmax"]  # the last is the control of a head that is given alone
+log = logging.getLogger(__name__)
 
 
-class _Sweep(Settings):
-    sweep: FairConfig
-
-
-def is_fair(arguments: Sequence[str]) -> bool:
-    return any(str(each).partition("=")[0].partition(".")[0] == "sweep" for each in arguments)
-
-
-@dataclass(frozen=True)
-class FairSweep:
-    settings: FairConfig
-    seeds: list[int]  # the trials have the first
-    grids: dict[str, list[Combination]]  # of each head; the first is set against each of the others
-    part: slice  # this job's share of the trials
+@dataclass
+class FairSweep(Work):
+    folder: Path
+    command: Variants | None  # None if only the folder is known, which is enough to read it
+    _trials: Trials = field(default_factory=dict)
+    _announced: bool = False
 
     @classmethod
-    def of(cls, arguments: Sequence[str], part: slice = WHOLE) -> "FairSweep":
-        settings, others = _own_settings(arguments)
-        fixed, axes = fixed_and_swept(others)
-        heads = _heads(fixed, axes.pop("head", []))
-        fixed = [each for each in fixed if each.key_or_group != "head"]
-        listed_seeds = axes.pop("seed", [])
-        for key in axes:
-            if key in ONE_VALUE or key == "cluster" or is_operational(key):
-                raise UserError(f"sweep=fair cannot tune {key}. Give it one value.")
-            if not any(_applies(key, head) for head in heads):
-                raise UserError(f"{key} is not of the {' or the '.join(heads)}. Leave it out.")
-        # Other heads are another sweep, with a default folder of its own.
-        kind = "fair" if sorted(heads) == _USUAL_HEADS else "_".join(["fair", *sorted(heads)])
-        usual = {head: distinct(fixed, [[f"head={head}"]], kind)[0].config for head in heads}
-        kept = _kept_settings(usual, fixed, axes)
-        usual = {head: with_values(config, kept) for head, config in usual.items()}
-        equal, grids = _equal_axes(usual, fixed, axes, settings), {}
-        seeds = _seeds(fixed, listed_seeds, settings.seeds)
-        for head, own in equal.items():
-            grid = distinct(fixed, combinations(own | {"seed": [f"seed={seeds[0]}"]}), kind)
-            grids[head] = [replace(each, config=with_values(each.config, kept)) for each in grid]
-        return cls(settings, seeds, grids, part)
+    def of(cls, arguments: Sequence[str]) -> "FairSweep":
+        variants = Variants.of(arguments)
+        return cls(Path(variants.config.run_dir), variants)
 
     @property
-    def config(self) -> Config:
-        """What the trials share. Its run_dir is the sweep's folder."""
-        return next(iter(self.grids.values()))[0].config
+    def variants(self) -> Variants:
+        assert self.command
+        return self.command
 
-    @property
-    def folder(self) -> Path:
-        return Path(self.config.run_dir)
+    def search(self) -> Search | None:
+        return Search.open(self.folder)
 
+    def planned(self) -> list[Planned]:
+        """Until a winner is known, its variant's first trial stands for its further seeds."""
+        search, command = self.search(), self.command
+        if command and not (search and search.plan.variants == command.values):
+            grids = [[each.config for each in grid] for grid in command.grids.values()]
+            sure = [each for grid in grids for each in grid + grid[:1] * (len(command.seeds) - 1)]
+            growth = [
+                Planned(grid[0], is_certain=False) for grid in grids
+            ] * command.settings.growth
+            return [*map(Planned, sure), *growth]
+        assert search
+        found = []
+        for name, trials in search.plan.trials.items():
+            folders: list[Path | None] = [self.folder / each.name for each in trials]
+            if search.has_winners():
+                folders += [run.path for run, _ in search.seeds(name).values()][1:]
+            else:
+                folders += [None] * (len(search.plan.seeds) - 1)
+            if like := self._like(name, trials):
+                found += [Planned(like[n % len(like)], each) for n, each in enumerate(folders)]
+                room = 0 if search.has_winners() else search.plan.growth - search.grown
+                found += [Planned(like[0], is_certain=False)] * room
+        return found
 
-def _own_settings(arguments: Sequence[str]) -> tuple[FairConfig, list[str]]:
-    keys = {argument.partition("=")[0] for argument in arguments if is_fair([argument])}
-    own, others = take_own(arguments, keys)
-    if (name := own.pop("sweep", None)) != "fair":
-        wrong = f"sweep={name} is not possible" if name else f"{min(own)} needs a sweep"
-        raise UserError(f"{wrong}. Give sweep=fair.")
-    overrides = parse([f"{key}={value}" for key, value in own.items()], ())
-    return checked(_Sweep, composed(_Sweep, overrides)).sweep, others
+    def _like(self, variant: str, trials: Sequence[Trial]) -> list[Config]:
+        """Settings that cost what its runs do."""
+        if self.command:
+            return [each.config for each in self.command.grids[variant]]
+        runs = (RunDir(self.folder / each.name) for each in trials)
+        return [run.read_config() for run in runs if run.config_file.exists()]
 
+    def has_ended(self) -> bool:
+        search = self.search()
+        return bool(search and (search.dead_variants() or search.is_finished()))
 
-def _config(fixed: list[Override], *chosen: str) -> Config:
-    return distinct(fixed, [chosen], "fair")[0].config
+    def failures(self) -> list[str]:
+        search = self.search()
+        return [
+            f"No trial of {search.subject(each)} learnt; trial.json in each one's folder says why. "
+            "Check the data, and try a lower train.lr or lr_multiplier."
+            for each in (search.dead_variants() if search else ())
+            if search
+        ]
 
+    def has_failed(self) -> bool:
+        return bool(self.failures())
 
-def _heads(fixed: list[Override], listed: list[str]) -> list[str]:
-    given = [str(each.input_line) for each in fixed if each.key_or_group == "head"] or listed
-    heads = list(dict.fromkeys(_config([], each).head for each in given))
-    if len(heads) == 1:
-        heads.append(_USUAL_HEADS[-1])
-    if len(set(heads)) == 1:
-        raise UserError("sweep=fair compares two or more different heads. Give them as head=A,B.")
-    return heads or _USUAL_HEADS
+    def listed(self) -> list[Config]:
+        """The trials that are known, for --cfg. The data may be out of this node's reach."""
+        holdout = {}
+        with suppress(UserError):
+            holdout = self._holdout()
+        return [config for own in trials_of(self.variants, holdout).values() for config in own]
 
+    def check(self) -> None:
+        self._plan()
 
-def _seeds(fixed: list[Override], listed: list[str], count: int) -> list[int]:
-    if len(listed) > MAX_SEEDS:
-        raise UserError(f"sweep=fair takes at most {MAX_SEEDS} seeds. List fewer.")
-    first = _config(fixed).seed
-    listed = listed or [f"seed={first + number}" for number in range(count)]
-    # Composing each one refuses a seed that is out of range now, and not after the trials.
-    if len(seeds := list(dict.fromkeys(_config(fixed, seed).seed for seed in listed))) < 2:
-        raise UserError("sweep=fair needs at least two different seeds.")
-    return seeds
-
-
-def _applies(key: str, head: str) -> bool:
-    return key.partition(".")[0] not in set(head_names()) - {head}
-
-
-def _kept_settings(usual: dict[str, Config], fixed: list[Override], axes: Axes) -> dict[str, Any]:
-    """A sweep that has begun keeps its settings as a run does, also for its later trials."""
-    kept: dict[str, Any] = {}
-    for head, config in usual.items():
-        runs = map(RunDir, sorted(Path(config.run_dir).glob(f"head-{head}_*")))
-        if run := next((r for r in runs if r.has_trained() and r.read_config().head == head), None):
-            from dndfnet.studies.sweep_dir import epochs_of  # which needs torch
-
-            values = flatten(nested := config.model_dump(mode="json"))
-            continued = with_inherited(nested | {"run_dir": str(run.path)}, fixed)
-            own = flatten(continued.model_dump(mode="json"))
-            if own["train.epochs"] != values["train.epochs"]:  # this trial may have been extended
-                own["train.epochs"] = epochs_of(run)[0]
-            # The centre of a head's rates is in the trials of the other.
-            left_out = {"run_dir", "head", "seed", f"{head}.lr_multiplier", *axes}
-            kept |= {key: own[key] for key in own.keys() - left_out if own[key] != values.get(key)}
-    return kept
-
-
-def _equal_axes(
-    usual: dict[str, Config], fixed: list[Override], axes: Axes, settings: FairConfig
-) -> dict[str, Axes]:
-    """Each head's own axes and the shared ones, with as many rates as make the trials equal."""
-    own = {
-        head: {"head": [f"head={head}"]} | {key: axes[key] for key in axes if _applies(key, head)}
-        for head in usual
-    }
-    listed = [head for head in own if f"{head}.lr_multiplier" in axes]
-    rates, most = 1 if listed else settings.rates, MAX_RUNS // len(own)
-    if any(math.prod(map(len, each.values())) * rates > most for each in own.values()):
-        raise UserError(TOO_MANY)  # before any is composed, which takes a while
-    sizes = {head: len(distinct(fixed, combinations(own[head]))) for head in own}
-    trials = sizes[listed[0]] if listed else math.lcm(*sizes.values()) * rates
-    if trials > most:
-        raise UserError(TOO_MANY)
-    for head, config in usual.items():
-        rates, left = divmod(trials, sizes[head])
-        if left or (head in listed and rates != 1):
-            counts = " and ".join(f"{size} for the {each}" for each, size in sizes.items())
-            raise UserError(
-                f"A fair sweep gives all heads equally many trials, and these lists make {counts}."
-                " Make them equal, or list no lr_multiplier and let the sweep choose the rates."
+    def begin(self) -> None:
+        search = self._plan()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with locked(self.folder / ".lock"):
+            if (now := self.search()) and now.grown > search.grown:  # by another job, meanwhile
+                search = self._plan()
+            search.save()
+        data = next(iter(self._trials.values()))[0].data
+        for name in ended_runs(self.folder):
+            RunDir(self.folder / name).record_places(data)
+        if not (self._announced or search.is_finished()):
+            plan, self._announced = search.plan, True
+            trials = counted(len(next(iter(plan.trials.values()))), "trial")
+            log.info(
+                f"A fair sweep in {self.folder}: {trials} of each side on a hold-out of up to "
+                f"{plan.holdout_per_class} a class, then {len(plan.seeds)} seeds of each winner."
             )
-        if head not in listed:
-            key = f"{head}.lr_multiplier"
-            centre = config.result_settings()[key]
-            own[head][key] = [f"{key}={rate}" for rate in _rates(centre, rates, settings)]
-    return own
 
+    def wanted(self, part: slice = WHOLE) -> list[Config]:
+        """A first trial belongs to one job. Whatever follows from those is for any job."""
+        search = self.search()
+        assert search, "it has begun"
+        if search.needs_to_grow():
+            with locked(self.folder / ".lock"):
+                search = self._grown()
+        configs = self._configs(search)
+        trials = [trial for own in search.plan.trials.values() for trial in own]
+        own = [each for each in trials if not each.is_grown][part] + [
+            t for t in trials if t.is_grown
+        ]
+        found = [configs[each.name] for each in own if not search.outcomes[each.name]]
+        if search.has_winners():
+            found += [config for config, has_ended in self._seeds_of(search) if not has_ended]
+        return found
 
-def _rates(centre: float, count: int, settings: FairConfig) -> list[float]:
-    """More than `settings.rates` values lie closer together, over the same range."""
-    reach = settings.ratio ** (min(count - 1, max(settings.rates - 1, 1)) / 2)
-    rates = np.geomspace(centre / reach, centre * reach, count).tolist()
-    for digits in range(3, 17):
-        if len(set(rounded := [float(f"{rate:.{digits}g}") for rate in rates])) == count:
-            break
-    return rounded
+    def winners(self) -> dict[str, list[str]]:
+        """Once it has ended, the overrides that were chosen for each variant that learnt."""
+        search = self.search()
+        if not (search and self.has_ended()):
+            return {}
+        return {
+            name: [
+                f"{key}={as_typed(value)}" for key, value in search.winner(name).settings.items()
+            ]
+            for name in search.plan.trials
+            if search.scored(name)
+        }
+
+    def _configs(self, search: Search) -> dict[str, Config]:
+        """By their folders' names, with any that another job has added."""
+        for _ in range(2):
+            found = {Path(c.run_dir).name: c for own in self._trials.values() for c in own}
+            if found.keys() >= search.outcomes.keys():
+                return found
+            self._plan()
+        raise UserError(f"Another command has changed the sweep in {self.folder}. Try again.")
+
+    def _grown(self) -> Search:
+        search = self.search()
+        assert search
+        if search.needs_to_grow():
+            self._configs(search)
+            if trials := one_more_each(self.variants, self._trials, search):
+                log.info("A winner lies at the edge of its grid, so each side gets one more trial.")
+                grown = {t.name for own in search.plan.trials.values() for t in own if t.is_grown}
+                grown |= {Path(own[-1].run_dir).name for own in trials.values()}
+                search.plan.trials = {name: as_planned(own, grown) for name, own in trials.items()}
+                self._trials = trials
+            else:
+                search.plan.growth = search.grown
+            search.save()
+        return Search(self.folder, search.plan)
+
+    def _holdout(self) -> dict[str, Any]:
+        """The settings of its hold-out, unless one was given. Reads the data's index."""
+        from dndfnet.data.splits import open_dataset
+
+        data, settings = self.variants.config.data, self.variants.settings
+        if data.holdout_per_class:
+            return {}
+        sizes = np.bincount(open_dataset(data, "train").labels)
+        sizes, share = sizes[sizes > 0], data.holdout_share or settings.holdout_share
+        count = max(1, int(min(sizes.max() * share, settings.holdout_most / len(sizes))))
+        if np.median(sizes) * share < 1:  # most classes would give nothing
+            share = 0.5
+        return {"data.holdout_per_class": count, "data.holdout_share": share}
+
+    def _plan(self) -> Search:
+        """It checks what would otherwise fail after hours of trials."""
+        from dndfnet.data.contents import contents, differ
+        from dndfnet.data.splits import open_dataset
+
+        variants, earlier = self.variants, self.search()
+        trials = trials_of(variants, self._holdout())
+        data = next(iter(trials.values()))[0].data
+        samples = open_dataset(data, "train")
+        trials = {name: [c.for_vectors(samples.width) for c in own] for name, own in trials.items()}
+        open_dataset(data, "val", samples.classes)
+        holdout = open_dataset(data, "holdout", samples.classes)
+        digests = contents(holdout, data.cache_dir)
+        was = earlier.plan if earlier else None
+        if was and (
+            was.fingerprint != samples.fingerprint
+            or was.holdout_fingerprint not in (None, holdout.fingerprint)
+            or (
+                (known := was.holdout_contents)
+                and differ(np.frombuffer(bytes.fromhex(known), np.uint64), digests)
+            )
+        ):
+            raise UserError(
+                f"The trials in {self.folder} were trained on other samples than these, or had "
+                "another hold-out. Give their data, or choose another run_dir."
+            )
+        require_as_wanted([config for own in trials.values() for config in own], as_recorded=True)
+        grown = {t.name for own in (was.trials.values() if was else ()) for t in own if t.is_grown}
+        growth = variants.settings.growth if variants.sets_growth or not was else was.growth
+        plan = Plan(
+            k=benchmark_of(variants.config).deciding_k(len(samples.classes)),
+            seeds=variants.seeds,
+            growth=growth,
+            is_cut_short=bool(variants.config.train.max_steps),
+            variants=variants.values,
+            are_named=variants.are_named,
+            trials={name: as_planned(own, grown) for name, own in trials.items()},
+            fingerprint=samples.fingerprint,
+            holdout_per_class=data.holdout_per_class,
+            holdout_sizes=np.bincount(holdout.labels).tolist(),
+            holdout_fingerprint=holdout.fingerprint,
+            holdout_contents=digests.tobytes().hex(),
+        )
+        self._trials, search = trials, Search(self.folder, plan)
+        if search.has_winners():
+            require_as_wanted([config for config, _ in self._seeds_of(search)], as_recorded=True)
+        return search
+
+    def _seeds_of(self, search: Search) -> Iterator[tuple[Config, bool]]:
+        """The winners' runs, and whether each has ended."""
+        configs = self._configs(search)
+        for name in search.plan.trials:
+            winner = configs[search.winner(name).name]
+            for seed, (run, outcome) in search.seeds(name).items():
+                yield (
+                    winner.model_copy(update={"seed": seed, "run_dir": str(run.path)}),
+                    bool(outcome),
+                )

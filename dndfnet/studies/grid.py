@@ -1,11 +1,13 @@
-"""From overrides with several values to runs: each setting once, in a folder of its own."""
+"""Runs that are all known at once. From overrides with several values, each setting is one."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from threading import Event
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
@@ -16,31 +18,120 @@ from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
 from dndfnet.launch.run_names import default_run_dir, folder_name, label
 from dndfnet.launch.settings import run_values, with_inherited
-from dndfnet.runtime.run_dir import Commanded, RunDir
+from dndfnet.runtime.checkpoints import Checkpoint, newest_header
+from dndfnet.runtime.outcome import Outcome
+from dndfnet.runtime.run_dir import OverriddenConfig, RunDir, runs_in
+from dndfnet.studies.study import WHOLE, Planned, Work
+from dndfnet.training.run_state import Kind, RunState, run_state
+
+if TYPE_CHECKING:
+    from dndfnet.runtime.distributed import Ranks
 
 MAX_RUNS = 1000
 TOO_MANY = f"A sweep can have at most {MAX_RUNS} runs. List fewer values."
-WHOLE = slice(None)  # the part of a job that shares its sweep with no other
 
 Axes = dict[str, list[str]]  # for each swept key, one override a value
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The runs of `--multirun`, in folders side by side."""
+@dataclass
+class Grid(Work):
+    """The runs of `--multirun`, or of a stage with its seeds."""
 
     folder: Path  # with no setting swept, it holds the one run itself
     configs: list[Config]
+    # Then each counts as it was when it ended. Otherwise, as with one run, it may be extended.
+    is_recorded: bool = False
 
     @classmethod
-    def of(cls, arguments: Sequence[str], part: slice = WHOLE) -> "Grid":
+    def of(cls, arguments: Sequence[str]) -> "Grid":
         fixed, axes = fixed_and_swept(arguments)
         found = distinct(fixed, combinations(axes))
-        return cls(Path(found[0].config.run_dir), placed(found)[part])
+        return cls(Path(found[0].config.run_dir), placed(found))
 
-    @property
-    def config(self) -> Config:
-        return self.configs[0]
+    @classmethod
+    def open(cls, folder: Path, runs: Sequence[Path]) -> "Grid":
+        stored = [
+            RunDir(run).read_config().model_copy(update={"run_dir": str(run)}) for run in runs
+        ]
+        return cls(folder, stored)
+
+    def planned(self) -> list[Planned]:
+        return [Planned(config, Path(config.run_dir)) for config in self.configs]
+
+    def wanted(self, part: slice = WHOLE) -> list[Config]:
+        """A finished run is still visited if it may owe a report of its own."""
+        own = self.configs[part]
+        return [each for each in own if not (self.is_recorded and self._has_ended(each))]
+
+    def has_ended(self) -> bool:
+        return all(map(self._has_ended, self.configs))
+
+    def failures(self) -> list[str]:
+        outcomes = [self._state(config).outcome for config in self.configs]
+        return [
+            f"{config.run_dir} did not learn. {outcome.failure}"
+            for config, outcome in zip(self.configs, outcomes, strict=True)
+            if outcome and outcome.failure
+        ]
+
+    def has_failed(self) -> bool:
+        return len(self.failures()) == len(self.configs)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Of the runs that have finished."""
+        states = filter(lambda each: each.state == "finished", map(self._state, self.configs))
+        return [scored_checkpoint(each.run, each.outcome) for each in states]
+
+    def check(self) -> None:
+        has_seeds = Path(self.configs[0].run_dir) != self.folder
+        if self.is_recorded and (
+            RunDir(self.folder).has_trained() if has_seeds else runs_in(self.folder)
+        ):
+            raise UserError(
+                f"{self.folder} was begun {'without' if has_seeds else 'with'} a list of seeds. "
+                "Move it away, or give only the study's run_dir to go on as before."
+            )
+        require_as_wanted(self.configs, self.is_recorded)
+
+    def perform(self, config: Config, ranks: "Ranks", stop: Event) -> bool:
+        from dndfnet.launch.running import train_and_evaluate
+
+        return (super().perform if self.is_recorded else train_and_evaluate)(config, ranks, stop)
+
+    def _state(self, config: Config) -> RunState:
+        return run_state(config, as_recorded=self.is_recorded)
+
+    def _has_ended(self, config: Config) -> bool:
+        found = self._state(config)
+        return found.state in ("finished", "failed") and not found.mismatch(
+            *_tolerated(self.is_recorded)
+        )
+
+
+def _tolerated(is_recorded: bool) -> tuple[Kind, ...]:
+    return ("adjusted",) if is_recorded else ("adjusted", "schedule")
+
+
+def require_as_wanted(configs: Sequence[Config], as_recorded: bool) -> None:
+    """A run that has had other settings, samples or steps cannot stand for the wanted one."""
+    from dndfnet.inference.origin import training_samples
+
+    samples_of = cache(training_samples)
+    for config in configs:
+        if Path(config.run_dir).exists():
+            found = run_state(config, samples_of(config.data), as_recorded=as_recorded)
+            found.require(*_tolerated(as_recorded))
+
+
+def scored_checkpoint(run: RunDir, outcome: Outcome | None, seed: int | None = None) -> Checkpoint:
+    """The one with which the run ended in its study."""
+    found = outcome.checkpoint(run) if outcome else newest_header(run.checkpoints)
+    if not found or seed not in (None, found.config.seed):
+        raise UserError(
+            f"{run.path} no longer has the checkpoint that the sweep or study made. Move that "
+            "folder out, and repeat the training command."
+        )
+    return found
 
 
 def fixed_and_swept(arguments: Sequence[str]) -> tuple[list[Override], Axes]:
@@ -76,13 +167,16 @@ class Combination:
     fixed: list[Override]
     chosen: list[Override]
     config: Config  # its run_dir is the sweep's folder
+    prefix: str = ""
 
     def names(self) -> tuple[str, str, str]:
         """For its folder: without the idle settings, with them, and with data.root in full."""
-        idle = self.config.idle_keys()
-        short = folder_name(label(each) for each in self.chosen if each.key_or_group not in idle)
-        usual = folder_name(map(label, self.chosen))
-        full = folder_name(f"{each.key_or_group}-{each.value()}" for each in self.chosen)
+        idle, start = self.config.idle_keys(), [self.prefix] * bool(self.prefix)
+        short = folder_name(
+            [*start, *(label(o) for o in self.chosen if o.key_or_group not in idle)]
+        )
+        usual = folder_name([*start, *map(label, self.chosen)])
+        full = folder_name([*start, *(f"{o.key_or_group}-{o.value()}" for o in self.chosen)])
         return short or usual, usual, full
 
     def holds(self, name: str) -> bool | None:
@@ -97,18 +191,27 @@ class Combination:
 
 
 def distinct(
-    fixed: list[Override], choices: Iterable[Sequence[str]], kind: str = "sweep"
+    fixed: list[Override],
+    choices: Iterable[Sequence[str]],
+    kind: str = "sweep",
+    own: Sequence[Override] = (),
+    prefix: str = "",
 ) -> list[Combination]:
-    """The first of each set of combinations that differ only in settings without effect."""
+    """The first of each set of combinations that differ only in settings without effect.
+
+    The `own` overrides name no folder. The `prefix` stands for them.
+    """
     found: dict[str, Combination] = {}
     for choice in choices:
         chosen = parse(choice, PATH_KEYS)
-        values = run_values(fixed + chosen)
+        values = run_values([*fixed, *own, *chosen])
         values["run_dir"] = values["run_dir"] or default_run_dir(
             f"{kind}_{values['experiment']}", fixed
         )
         config = checked(Config, values)
-        found.setdefault(repr(config.effective()), Combination(fixed, chosen, config))
+        found.setdefault(
+            repr(config.effective()), Combination([*fixed, *own], chosen, config, prefix)
+        )
     return list(found.values())
 
 
@@ -118,7 +221,7 @@ def with_values(config: Config, values: Mapping[str, Any], given: Iterable[str] 
     for key, value in values.items():
         group, _, name = key.rpartition(".")
         (nested.setdefault(group, {}) if group else nested)[name] = value
-    return checked(Commanded, nested | {"given": sorted(given)})
+    return checked(OverriddenConfig, nested | {"overridden": sorted(given)})
 
 
 def placed(grid: Sequence[Combination]) -> list[Config]:

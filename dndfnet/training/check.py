@@ -16,9 +16,8 @@ from dndfnet.planning.forecast import Forecast
 from dndfnet.planning.preflight import open_run
 from dndfnet.runtime.device import autocast, describe, layout_for
 from dndfnet.runtime.distributed import Ranks
-from dndfnet.runtime.run_dir import RunDir
 from dndfnet.training.monitoring import peak_gpu_memory
-from dndfnet.training.resuming import require_same_run
+from dndfnet.training.starting import checkpoint_to_continue
 from dndfnet.training.trainer import Trainer, set_up
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ _MOST_PASSES, _SECONDS_A_LAYOUT = 20, 2
 def check(config: Config, ranks: Ranks, stop: Event) -> None:
     """`--check`: the run's own start-up and steps, on all its ranks."""
     config, images, held_out = open_run(config, ranks)
-    ranks.on_first(lambda: require_same_run(RunDir(config.run_dir), config, images))
+    ranks.on_first(lambda: checkpoint_to_continue(config, images))
     trainer, _ = set_up(config, ranks, images, held_out, None)
     log.info("Every rank has passed the start-up checks.")
     if not trainer.store_features(stop):

@@ -1,5 +1,6 @@
 """A pass through the backbone alone, for what needs all of a batch: leaves and statistics."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ class FirstPass:
     indices: Tensor
     sizes: list[int]  # of the micro-batches that have samples
     measured: Tensor | None  # how many samples of all ranks the statistics were set from
+    # By their number in `sizes`: the features of micro-batches whose activations are still there.
+    graphs: dict[int, list[Tensor]]
 
 
 def first_pass(
@@ -28,28 +31,32 @@ def first_pass(
     precision: str,
     ranks: Ranks,
     clock: Stopwatch,
-    keep_graph: bool = False,
+    kept_from: float = math.inf,
 ) -> FirstPass:
-    """With `keep_graph` this is the training pass too, and backward can start from its features."""
+    """For the micro-batches from number `kept_from` on, this is the training pass too."""
     device = ranks.device
     network.train()  # scoring leaves it in eval mode
-    encode = network.raw_features if keep_graph else network.features_for_leaves
+    graphs: dict[int, list[Tensor]] = {}
     parts = [[torch.empty(0, width, device=device) for width in network.widths]]
     labels = [torch.empty(0, dtype=torch.int64)]
     indices = labels.copy()
-    for batch in batches:
+    for number, batch in enumerate(batches):
         if len(batch.labels):
+            encode = network.raw_features if number >= kept_from else network.features_for_leaves
+            with clock("backbone"), autocast(device, precision):
+                own = [_widened(each) for each in encode(send(batch.images, device))]
+            if number >= kept_from:
+                graphs[len(parts) - 1] = own
+            parts.append([each.detach() for each in own])
             labels.append(batch.labels)
             indices.append(batch.indices)
-            with clock("backbone"), autocast(device, precision):
-                parts.append([_widened(each) for each in encode(send(batch.images, device))])
     measured = None
     if network.standardizes_by_batch:
         with clock("communication"):
             measured = set_statistics(network, parts, ranks)
     features = [torch.cat(of_head) for of_head in zip(*parts, strict=True)]
     sizes = [len(each) for each in labels[1:]]
-    return FirstPass(features, torch.cat(labels), torch.cat(indices), sizes, measured)
+    return FirstPass(features, torch.cat(labels), torch.cat(indices), sizes, measured, graphs)
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
 from dndfnet.data.randomness import Purpose, dropout, random_number
 from dndfnet.forest.by_class import elements_a_block
+from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.distributed import Ranks
@@ -74,21 +75,26 @@ class Accumulation:
                     self.loss_sums[head].add_(loss, alpha=len(rows))
                     if learns:
                         direct[head].index_copy_(0, rows, gradient_of(raw))
+                key = random_number(self.config.seed, Purpose.DROPOUT, self.step, head)
+                for rows, raw in self._penalize(
+                    first, head, key, network.loss_weights[head], learns
+                ):
+                    direct[head].index_add_(0, rows, gradient_of(raw))
         self.images = len(first.labels)
         with self.clock("communication"):
             self.ranks.sum_([gradient for pair in of_statistics for gradient in pair])
 
         self.seed_backbone()  # it must draw what it drew in the first pass
         stop = 0
-        for batch in (each for each in batches if learns and len(each.labels)):
+        for number, batch in enumerate(each for each in batches if learns and len(each.labels)):
             own = slice(stop, stop := stop + len(batch.labels))
             features, gradients = ([x[own] for x in each] for each in (first.features, direct))
             for head, standardizer in enumerate(standardizers):
                 gradients[head] += standardizer.through_statistics(
-                    features[head].detach(), of_statistics[head], cast(Tensor, first.measured)
+                    features[head], of_statistics[head], cast(Tensor, first.measured)
                 )
-            has_graph = any(each.requires_grad for each in features)
-            self._backbone_backward(features if has_graph else self._forward(batch), gradients)
+            outputs = first.graphs.pop(number) if number in first.graphs else self._forward(batch)
+            self._backbone_backward(outputs, gradients)
 
     def heads_alone(self, first: FirstPass, repeat: int) -> None:
         """Only the heads' own gradients, each of its unweighted loss, with dropout drawn anew."""
@@ -97,14 +103,56 @@ class Accumulation:
                 key = random_number(self.config.seed, Purpose.CATCH_UP, self.step, head, repeat)
                 for rows, *samples in self._parts(first, head):
                     (self._loss(head, key, *samples) * (len(rows) / self.batch_size)).backward()
+                for _ in self._penalize(first, head, key, 1.0, reaches_the_features=False):
+                    pass
 
-    def _parts(self, first: FirstPass, head: int) -> Iterator[tuple[Tensor, ...]]:
+    def _penalize(
+        self, first: FirstPass, head: int, key: int, weight: float, reaches_the_features: bool
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Add the gradient of a forest's penalty. Yields rows whose features then have theirs.
+
+        The penalty is a function of the whole batch's mean routing. So one pass finds that mean,
+        and a second carries the penalty's slope at it back through each micro-batch.
+        """
+        forest, ranks = cast(ForestHead, self.network.heads[head]), self.ranks
+        if not forest.has_a_penalty:
+            return
+        trees, parts = forest.active_trees, [*self._parts(first, head, in_class_order=False)]
+
+        def routed(raw: Tensor, indices: Tensor) -> Tensor:
+            with autocast(ranks.device, self.config.precision):
+                features = self._input(head, key, raw, indices)
+                return torch.stack([torch.cat([*t.routing_blocks(features)]).sum(0) for t in trees])
+
+        total = trees[0].like_leaves.new_zeros(len(trees), 2**forest.depth)
+        samples = total.new_full((1,), len(first.labels))
+        with torch.no_grad():
+            for _, raw, _, indices in parts:
+                total += routed(raw, indices)
+        ranks.sum_([total, samples])
+        mean = (total / samples.clamp_min(1)).requires_grad_()
+        penalty = torch.stack(
+            [forest.penalty(*each).sum() for each in zip(trees, mean, strict=True)]
+        ).mean()
+        forest.log("penalty", penalty)
+        if penalty.requires_grad:  # every rank has all of it, and their gradients are summed
+            (penalty * (samples[0] * (weight / self.batch_size / ranks.size))).backward()
+        for rows, raw, _, indices in parts if mean.grad is not None else ():
+            slope = gradient_of(mean) * (ranks.size / samples)
+            (routed(raw.requires_grad_(reaches_the_features), indices) * slope).sum().backward()
+            if reaches_the_features:
+                yield rows, raw
+
+    def _parts(
+        self, first: FirstPass, head: int, in_class_order: bool = True
+    ) -> Iterator[tuple[Tensor, ...]]:
         """Rows of the first pass, with their features, labels and indices.
 
         Trees that go by class want few classes at a time, and their labels on the host.
         """
-        features, device = first.features[head].detach(), self.ranks.device
-        if by_class := any(tree.support for tree in self.network.heads[head].active_trees):
+        features, device = first.features[head], self.ranks.device
+        trees = self.network.heads[head].active_trees
+        if by_class := in_class_order and any(tree.support for tree in trees):
             size = max(1, elements_a_block(device) // (4 * features.shape[1]))
             parts = first.labels.argsort(stable=True).split(size)
         else:
@@ -122,10 +170,13 @@ class Accumulation:
         return loss.detach()
 
     def _loss(self, head: int, key: int, raw: Tensor, labels: Tensor, indices: Tensor) -> Tensor:
-        network = self.network
         with autocast(self.ranks.device, self.config.precision):
-            features = dropout(network.standardize(head, raw), network.dropout[head], key, indices)
-            return network.heads[head].loss(features, labels)
+            return self.network.heads[head].loss(self._input(head, key, raw, indices), labels)
+
+    def _input(self, head: int, key: int, raw: Tensor, indices: Tensor) -> Tensor:
+        return dropout(
+            self.network.standardize(head, raw), self.network.dropout[head], key, indices
+        )
 
     @contextmanager
     def _heads_ready(self) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from itertools import chain
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,8 +13,9 @@ from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch
 from dndfnet.forest.by_class import Support
 from dndfnet.forest.fitting import fit_tree, refresh_tree
-from dndfnet.forest.sharding import shard_by_class
+from dndfnet.forest.sharding import dealer
 from dndfnet.forest.tree import Tree
+from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.distributed import Ranks
@@ -32,6 +35,10 @@ class LeafSchedule:
 
     def __init__(self, network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> None:
         self.network, self.config, self.ranks, self.clock = network, config, ranks, clock
+
+    @property
+    def forests(self) -> list[ForestHead]:
+        return cast(list[ForestHead], self.network.heads)
 
     def suit_to(self, labels: np.ndarray) -> None:
         """Those of the whole training set."""
@@ -60,14 +67,18 @@ class LeafSchedule:
         settings, group = self.config.forest, self.ranks.group
         iterations, reset = settings.leaf_iterations, settings.fit_from == "uniform"
         cache_bytes = int(settings.routing_cache_gib * 2**30)
+        classes = len(self.network.trees[0].leaves)
+        with self.clock("communication"):
+            deal = dealer(first.labels, classes, group, like=first.features[0])
         for number, trees in enumerate(trees_of_each_head):
             features = self.network.standardize(number, first.features[number])
             with self.clock("communication"):
-                shard = shard_by_class(features, first.labels, len(trees[0].leaves), group)
+                shard = deal(features)
             del features  # the shard is a copy
+            how = iterations, reset, cache_bytes, settings.scouts, memory
             for tree in trees:
                 with self.clock("heads"), autocast(self.ranks.device, self.config.precision):
-                    fit_tree(tree, shard, iterations, reset, cache_bytes, settings.scouts, memory)
+                    fit_tree(tree, shard, *how, self.forests[number].own_leaf_rule)
 
 
 class EveryEpoch(LeafSchedule):
@@ -104,9 +115,13 @@ class EveryBatch(LeafSchedule):
             self._fit_active_trees(first, step)
         else:
             self._owed = first, step
-        for trees in (head.active_trees for head in self.network.heads):
-            with self.clock("heads"):
-                supports = [Support.of(tree.leaves, first.labels) for tree in trees]
+        if not self.forests[0].can_go_by_class:
+            return
+        active = [head.active_trees for head in self.forests]
+        with self.clock("heads"):
+            found = iter(Support.of_each([tree.leaves for tree in chain(*active)], first.labels))
+        for trees in active:
+            supports = [next(found) for _ in trees]
             for tree, support in zip(trees, supports, strict=True):
                 tree.support = support if all(supports) else None
 
@@ -147,7 +162,7 @@ class Online(LeafSchedule):
 
     def after_step(self, labels: np.ndarray) -> None:
         settings, rows = self.config.forest, self._rows(labels)
-        for tree in self._active_trees():
+        for head, tree in ((each, t) for each in self.forests for t in each.active_trees):
             counts = self.counts[tree]
             if self.ranks.size > 1:
                 with self.clock("communication"):
@@ -157,7 +172,7 @@ class Online(LeafSchedule):
             self.seen[tree] += len(labels)
             if self.seen[tree] >= settings.online_refresh:
                 with self.clock("heads"):
-                    refresh_tree(tree, counts, settings.online_decay)
+                    refresh_tree(tree, counts, settings.online_decay, head.own_leaf_rule)
                 self.seen[tree].zero_()
 
     def tensors(self) -> dict[str, Tensor]:

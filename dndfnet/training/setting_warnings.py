@@ -4,8 +4,15 @@ from collections.abc import Iterator
 
 from dndfnet.config.run import Config
 from dndfnet.data.sampler import Sampler
+from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import has_bfloat16
+
+_SLOWER = {
+    "split_logits": "its split_logits sends every sample through all nodes, under autograd",
+    "penalty": "its penalty routes the batch twice more, through all nodes",
+    "leaf_rule": "its leaf_rule fits every class to every leaf",
+}
 
 
 def setting_warnings(
@@ -23,6 +30,10 @@ def setting_warnings(
             "Without network.standardize_features=true, trees whose leaves are fitted to each "
             "batch may collapse and learn nothing. A run keeps the value that it started with."
         )
+    if isinstance(head := network.heads[0], ForestHead):
+        slower = [why for method, why in _SLOWER.items() if head.changes(method)]
+        if slower:
+            yield f"head={config.head} is slower than head=forest: {'; '.join(slower)}."
     alone = min(config.train.micro_batch_size, -(-batch // sampler.ranks)) == 1
     if alone and network.train().training_norms():
         yield (

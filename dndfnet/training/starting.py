@@ -1,4 +1,4 @@
-"""What a run starts from: its first weights, and the samples that those have already seen."""
+"""What a run starts from: a checkpoint or its first weights, and the samples that those saw."""
 
 import logging
 from collections.abc import Sequence
@@ -7,17 +7,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dndfnet import outages
 from dndfnet.config.run import Config, as_typed, differences
 from dndfnet.data.splits import Dataset, held_out_split
 from dndfnet.errors import UserError
 from dndfnet.evaluation.unseen import seen_among, without_seen
+from dndfnet.files import PARTIAL_SUFFIX
 from dndfnet.inference.origin import Origin
 from dndfnet.inference.saved_run import SavedRun, is_weights_file, stored_tensors
 from dndfnet.models.network import Network
 from dndfnet.models.weights_file import load_backbone
-from dndfnet.runtime.checkpoints import Checkpoint
+from dndfnet.runtime.checkpoints import Checkpoint, list_checkpoints, newest_sound_checkpoint
 from dndfnet.runtime.distributed import Ranks
+from dndfnet.runtime.metrics_log import read_metrics
+from dndfnet.runtime.outcome import keep_scored_checkpoint
 from dndfnet.runtime.run_dir import RunDir
+from dndfnet.training.run_state import run_state
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +44,37 @@ _OF_THE_NETWORK = (
     "ensemble.voters",
     "ensemble.inputs",
 )
+
+
+def checkpoint_to_continue(config: Config, images: Dataset) -> tuple[Checkpoint | None, bool]:
+    """None for a run that starts from step 0; and whether it is finished. Writes nothing."""
+    run = RunDir(config.run_dir)
+    checkpoint = newest_sound_checkpoint(run.checkpoints)
+    found = run_state(config, images, checkpoint=checkpoint)
+    found.require("adjusted", "schedule", "max_steps", "start")
+    if checkpoint is None and run.eval.exists():
+        raise UserError(
+            f"{run.path} has a report but no checkpoint to continue. Choose another run_dir."
+        )
+    if checkpoint and (adjusted := found.mismatch("schedule", "max_steps", "start")):
+        log.warning(f"Continuing with changed settings:{adjusted.cause.partition(':')[2]}")
+    return checkpoint, found.state == "finished"
+
+
+def clear_the_way(run: RunDir, checkpoint: Checkpoint | None) -> None:
+    """Remove half-written files, and set damaged checkpoints aside so that pruning ignores them."""
+    keep_scored_checkpoint(run)
+    for partial in run.checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
+        partial.unlink()
+    if checkpoint is None and any(read_metrics(run.metrics_file)):
+        kept = run.metrics_file.replace(run.path / "metrics.discarded.jsonl")
+        log.warning(f"There is no checkpoint, so the run starts again. Its old log is {kept}.")
+    for path in reversed(list_checkpoints(run.checkpoints)):
+        if checkpoint is None or path == checkpoint.path:
+            break
+        path.rename(path.with_suffix(".damaged"))
+    outages.make_folder(run.checkpoints)
+    outages.remember(run.checkpoints)
 
 
 def origin_and_unseen(

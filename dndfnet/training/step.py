@@ -1,8 +1,8 @@
 """One step of training: leaves, gradients by accumulation, their sum over the ranks, the update."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from operator import methodcaller
 
 import numpy as np
@@ -43,6 +43,7 @@ class StepResult:
     gradient_norm: float = 0.0
     images: int = 0  # that could be read
     parts: Sequence[Part] = ()
+    logged: Mapping[str, float] = field(default_factory=dict)  # by the heads themselves
 
 
 class TrainingStep:
@@ -88,7 +89,12 @@ class TrainingStep:
             Part(name, head, of_part / weight)
             for (name, head, weight, _), of_part in zip(self._parts(), of_parts, strict=True)
         ]
-        return StepResult(loss, head_losses, norm, round(images), parts)
+        logged = {
+            f"{self.config.head}/{key}/{name}": value
+            for name, head in zip(head_names(heads), self.network.heads, strict=True)
+            for key, value in head.take_logged().items()
+        }
+        return StepResult(loss, head_losses, norm, round(images), parts, logged)
 
     def enqueue(
         self, step: int, batches: Sequence[Batch], labels: np.ndarray, rate: float
@@ -133,19 +139,37 @@ class TrainingStep:
         self, work: Accumulation, batches: Sequence[Batch], labels: np.ndarray
     ) -> None:
         network, config = self.network, self.config
-        by_batch = network.standardizes_by_batch
         work.seed_backbone()
         self.leaves.before_step(labels)
-        if not (by_batch or self.leaves.fits_to_batch):
+        needs_the_batch = network.standardizes_by_batch or network.heads[0].has_a_penalty
+        if not (needs_the_batch or self.leaves.fits_to_batch):
             work.independent(batches)
             return
-        # With one micro-batch a rank, the backbone need not run a second time.
-        once = by_batch and len(labels) <= self.ranks.size * config.train.micro_batch_size
-        first = first_pass(network, batches, config.precision, self.ranks, self.clock, once)
+        kept_from = self._first_to_keep(batches, len(labels))
+        first = first_pass(network, batches, config.precision, self.ranks, self.clock, kept_from)
         if self.leaves.fits_to_batch:
             self.leaves.before_gradient(first, work.step)
             self._catch_up(work, first)
         work.heads_first(batches, first)
+
+    def _first_to_keep(self, batches: Sequence[Batch], samples: int) -> float:
+        """From this micro-batch on, activations are kept, so the backbone need not run again.
+
+        They are the last ones, so that the others draw the same random numbers both times.
+        """
+        network, train = self.network, self.config.train
+        if not network.shared_parameters():
+            return math.inf
+        is_alone = (
+            network.standardizes_by_batch and samples <= self.ranks.size * train.micro_batch_size
+        )
+        kept = int(
+            (np.cumsum([len(each.labels) for each in batches[::-1]]) <= train.kept_samples).sum()
+        )
+        if is_alone or kept == len(batches):
+            return 0
+        # Batch norm's running statistics must meet the micro-batches in their order.
+        return math.inf if network.training_norms() else len(batches) - kept
 
     def _catch_up(self, work: Accumulation, first: FirstPass) -> None:
         """Train the drawn splits alone, so that the backbone does not learn from a tree that lags.

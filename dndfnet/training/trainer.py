@@ -19,7 +19,7 @@ from dndfnet.data.loading import Batch, Request, load
 from dndfnet.data.randomness import training_sample
 from dndfnet.data.sampler import Sampler
 from dndfnet.data.splits import Dataset
-from dndfnet.errors import FailedToLearn, LoadingFailed, UserError
+from dndfnet.errors import FailedToLearn, LoadingFailed, NotLearning, UserError
 from dndfnet.evaluation.tally import head_names
 from dndfnet.inference.feature_store import can_store, with_stored_features
 from dndfnet.inference.origin import Origin
@@ -39,10 +39,14 @@ from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from dndfnet.training.first_pass import measure_statistics
 from dndfnet.training.monitoring import announce, held_out_scores, peak_gpu_memory, summary
 from dndfnet.training.optimizer import learning_rate
-from dndfnet.training.resuming import checkpoint_to_continue, clear_the_way
 from dndfnet.training.saving import Saver
 from dndfnet.training.setting_warnings import setting_warnings
-from dndfnet.training.starting import first_network, origin_and_unseen
+from dndfnet.training.starting import (
+    checkpoint_to_continue,
+    clear_the_way,
+    first_network,
+    origin_and_unseen,
+)
 from dndfnet.training.step import StepResult, TrainingStep
 from dndfnet.training.watchdog import Symptoms, Watchdog
 
@@ -58,9 +62,8 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
     run = RunDir(config.run_dir)
     with ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(run.locked()))
-        checkpoint = ranks.on_first(lambda: checkpoint_to_continue(run, config, images))
-        last_step = Sampler(len(images), config.train).last_step
-        if checkpoint and checkpoint.step >= last_step and not checkpoint.header.get("unlogged"):
+        checkpoint, is_finished = ranks.on_first(lambda: checkpoint_to_continue(config, images))
+        if checkpoint and is_finished:
             ranks.on_first(lambda: run.record_places(config.data))
             log.info(f"{run.path} is already finished, at step {checkpoint.step}.")
             return True
@@ -236,7 +239,7 @@ class Trainer:
                     self.ranks.on_first(partial(self._save, wait=ending))
                     saved_at, self._saved_step = time.monotonic(), state.step
                 if is_dead:
-                    raise FailedToLearn(
+                    raise NotLearning(
                         f"The run is not learning: {cause_of_death}\nIt is saved at step "
                         f"{state.step}. Other settings need a new run_dir; "
                         "train.stop_if_dead=false goes on with these."
@@ -269,6 +272,8 @@ class Trainer:
                 "to go on."
             )
         loaded = time.perf_counter()
+        for head in self.network.heads:
+            head.reach((state.step + 1) / sampler.total_steps)
         if position == 0:
             training_step.leaves.before_epoch(lambda: self._pass(sampler.epoch(epoch), epoch))
         fitting = time.perf_counter() - loaded
@@ -298,6 +303,7 @@ class Trainer:
             "epoch": round(state.step / sampler.steps_per_epoch, 6),
             **({"loss": result.loss} if result.images else {}),
             **{f"loss/{name}": loss for name, loss in losses},
+            **result.logged,
             "lr": rate,
             "gradient_norm": result.gradient_norm,
             "images_per_second": round(len(indices) / seconds, 2),

@@ -66,6 +66,15 @@ def test_a_target_is_judged_by_the_median_of_the_rounds_ratios(tmp_path):
     assert '"textbook",0.2,0.167,0.4,"0.333",' in (tmp_path / "page.csv").read_text()
 
 
+@pytest.mark.parametrize("rest", ["", f"{mark('another')}\n{END}\n"])
+def test_a_passage_without_its_end_costs_no_prose(rest, tmp_path):
+    page, text = tmp_path / "toy.md", f"{mark('benchmarks.speed')}\nBy hand\n{rest}"
+    page.write_text(text)
+    with pytest.raises(UserError, match="has no end"):
+        write_page(page, "a machine", False, {})
+    assert page.read_text() == text
+
+
 def test_the_gpu_check_goes_on_after_a_failure_and_records_it(tmp_path):
     commands = {"First": ["no_such_module"], "Second": ["platform"]}
     assert not gpu.check(tmp_path / "gpu.md", "a card", commands)

@@ -13,8 +13,7 @@ import dndfnet
 from benchmarks import settings_page
 from dndfnet.cli import export, predict
 from dndfnet.config.run import flatten
-from dndfnet.config.study import StudyConfig
-from dndfnet.config.sweep import FairConfig
+from dndfnet.config.study import FairConfig, Stage, StudyConfig
 from dndfnet.launch.settings import eval_config, run_config
 from tests.helpers import REPOSITORY, succeed
 
@@ -37,8 +36,10 @@ def test_every_python_example_runs(small, tmp_path, monkeypatch):
     succeed("export", "run=run", "out=digits.safetensors")
     Image.new("RGB", (50, 40)).save("photo.jpg")
     left = {}
-    # features.md writes the vectors that training.md reads. test_plugins.py runs extending.md.
-    for page in sorted(set(PAGES) - {REPOSITORY / "docs/extending.md"}):
+    # features.md writes the vectors that training.md reads. Plug-ins have tests of their own.
+    for page in sorted(
+        set(PAGES) - {REPOSITORY / f"docs/{n}.md" for n in ("extending", "changing")}
+    ):
         for block in blocks(page, "python"):
             exec(block, left.setdefault(page.stem, {}))
     assert left["forest"]["error"] < 0.1
@@ -80,8 +81,8 @@ def known():
     keys = {*flatten(run_config([]).model_dump()), *flatten(eval_config([]).model_dump())}
     keys |= {*flatten(FairConfig.defaults(), "sweep."), "cosine.scale", "cosine.lr_multiplier"}
     keys |= {*export._Options.model_fields, *predict._Options.model_fields}
-    keys |= {*flatten(StudyConfig.defaults(), "study."), "study"}
-    return keys | {"cluster", "sweep", "card", "ranks", "trial", "decode"}
+    keys |= {*flatten(StudyConfig.defaults(), "study."), "study", "sweep.variants"}
+    return keys | {"cluster", "sweep", "card", "ranks", "trial", "decode", *Stage.model_fields}
 
 
 @each_page
@@ -93,6 +94,7 @@ def test_settings_exist(page, known):
     for block in blocks(page, "sh"):
         words = shlex.split(block.replace("\\\n", " "), comments=True)
         names |= {word.partition("=")[0] for word in words if re.match(r"[a-z][\w.]*=", word)}
+    names = {re.sub(r"^stages\.\w+\.|(?<=^sweep\.variants)\.\w+", "", name) for name in names}
     assert names - known == set()
 
 

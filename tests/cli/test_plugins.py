@@ -71,7 +71,10 @@ def test_an_installed_plug_in_is_planned_trained_scored_and_exported(pictures, t
 
 def test_the_guides_file_ends_in_a_fair_verdict(capsys):
     np.savez("vectors.npz", **vector_arrays())
-    exec(HEAD.replace('"sweep=fair",', '"sweep=fair", "sweep.rates=2",'), {"__name__": "__main__"})
+    exec(
+        HEAD.replace('"sweep=fair",', '"sweep=fair", "sweep.rates=2", "sweep.growth=0",'),
+        {"__name__": "__main__"},
+    )
     *_, verdict = (
         line for line in capsys.readouterr().out.splitlines() if "trials of each" in line
     )

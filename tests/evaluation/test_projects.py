@@ -1,10 +1,13 @@
 """Whatever has been done to a project, each number is that of a start with nothing stored."""
 
+import re
 import shutil
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
+from typing import ClassVar
 
+import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -15,7 +18,9 @@ from hypothesis.stateful import (
 )
 
 import dndfnet
+from dndfnet.errors import UserError
 from tests.evaluation.bitmaps import ON_BITMAPS, paint, write_bitmaps
+from tests.helpers import report, vector_arrays, write_vectors
 
 CHANGES = ["train.epochs=2", "train.epochs=1", "data.interpolation=bicubic", "train.lr=0.01"]
 
@@ -90,13 +95,95 @@ class Project(RuleBasedStateMachine):
         self.changes.append(change)
 
 
-def test_every_number_is_that_of_a_fresh_start(tmp_path, monkeypatch):
+STUDY = """
+stages:
+  pilot: {kind: tune, settings: sweep.rates=2 sweep.seeds=2 sweep.growth=1 sweep.holdout_share=0.5}
+  forest: {tuned_by: pilot}
+  control: {like: forest, settings: head=softmax}
+  both: {kind: score, models: [forest, control]}
+rows: {Forest: {stage: forest}, Control: {stage: control}, Both: {stage: both}}
+settings: experiment=probe device=cpu forest.trees=2 forest.depth=3 train.epochs=2
+  train.batch_size=20
+"""
+EDITS = [("", ""), ("head=softmax", "head=softmax train.lr=0.2")]
+REFUSALS = "other settings|other samples|other vectors|another schedule|gone past|trained past"
+
+
+class Study(RuleBasedStateMachine):
+    """A refusal names a folder. Moving that away, as it advises, must lead on."""
+
+    fresh: ClassVar[dict] = {}
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp(dir=".")).absolute()
+        self.study, self.edit, self.changes, self.seeds = self.folder / "a", 0, (), (0, 0)
+
+    def train(self, folder, *more):
+        (self.folder / "mine.yaml").write_text(STUDY.replace(*EDITS[self.edit], 1))
+        training, validation = (vector_arrays(2, 10, 10, 3, 1, seed) for seed in self.seeds)
+        arrays = training | {key: validation[key] for key in ("x_val", "y_val")}
+        data = write_vectors(self.folder / "x.npz", **arrays)
+        study = f"study={self.folder / 'mine.yaml'}"
+        dndfnet.train(study, data, f"run_dir={folder}", *self.changes, *more)
+        return [(row["top1_error"], row.get("log_loss")) for row in report(folder)["rows"]]
+
+    @initialize()
+    def begin(self):
+        self.train(self.study, "stages.control.train.max_steps=1")
+
+    @rule(stage=st.sampled_from(["", "stages.forest."]))
+    def cut_short(self, stage):
+        with suppress(UserError):
+            self.train(self.study, f"{stage}train.max_steps=1")
+
+    @rule(stage=st.sampled_from(["pilot", "forest", "both"]))
+    def remove_a_stage(self, stage):
+        shutil.rmtree(self.study / stage, ignore_errors=True)
+
+    @rule()
+    def move_the_study(self):
+        self.study = self.study.rename(self.study.with_name(f"{self.study.name}a"))
+
+    @rule(edit=st.sampled_from([0, 1]))
+    def edit_the_file(self, edit):
+        self.edit = edit
+
+    @rule(seeds=st.sampled_from([(0, 1), (1, 0)]))
+    def change_the_samples(self, seeds):
+        self.seeds = seeds
+
+    @rule(change=st.sampled_from(["train.epochs=3", "forest.depth=2"]))
+    def change_a_setting(self, change):
+        self.changes = (change,)
+
+    @rule()
+    def extend_a_run(self):
+        with suppress(UserError):
+            if (self.study / "forest/config.yaml").exists():
+                dndfnet.train(f"run_dir={self.study / 'forest'}", "train.epochs=4")
+
+    def teardown(self):
+        for _ in range(4):
+            try:
+                found = self.train(self.study)
+                break
+            except UserError as error:
+                assert re.search(REFUSALS, str(error))
+                shutil.rmtree(re.search(rf"{self.study}/[a-z]+", str(error))[0])
+        if (key := (self.edit, self.changes, self.seeds)) not in self.fresh:
+            self.fresh[key] = self.train(self.folder / "fresh")
+        assert found == self.fresh[key]
+
+
+@pytest.mark.parametrize(("machine", "histories", "steps"), [(Project, 3, 12), (Study, 6, 5)])
+def test_every_number_is_that_of_a_fresh_start(tmp_path, monkeypatch, machine, histories, steps):
     monkeypatch.chdir(tmp_path)
     quick = settings(
-        max_examples=3,
-        stateful_step_count=12,
+        max_examples=histories,
+        stateful_step_count=steps,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(0)(Project), settings=quick)
+    run_state_machine_as_test(seed(0)(machine), settings=quick)

@@ -2,13 +2,16 @@
 
 import copy
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+import dndfnet
 from dndfnet import Forest
+from dndfnet.forest import replicas
 from tests.helpers import REPOSITORY
 from tests.processes import Job
 
@@ -106,3 +109,14 @@ def compare_each_wrapper():
 
 def test_wrapped_forests_have_the_gradients_and_leaves_of_one_process():
     assert Job(2, compare_each_wrapper).results() == ["the same"] * 2
+
+
+def test_a_forest_that_is_on_a_card_is_sent_from_that_card(monkeypatch):
+    """The meta device stands for a card that is not the current one."""
+    tree, sent = dndfnet.Forest(4, 2, trees=1, depth=2).trees[0], []
+    tree.leaves = tree.leaves.to("meta")
+    monkeypatch.setattr(replicas.dist, "get_backend", lambda _: "nccl")
+    monkeypatch.setattr(replicas.dist, "get_global_rank", lambda *_: 0)
+    monkeypatch.setattr(replicas.dist, "broadcast", lambda tensor, *_: sent.append(tensor.device))
+    replicas._share(tree, [mock.Mock(size=lambda: 2)], tree)
+    assert sent == [tree.leaves.device]

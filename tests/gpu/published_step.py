@@ -28,6 +28,7 @@ from tests.gpu.stand_in import DEVICE, Card
 def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None):
     """The first step is dense and catches up; any other goes by class.
 
+    It has no values, so the supports are made up, and it cannot count the host's waits.
     Only the first `real_passes` micro-batches of each pass really go through the network.
     """
     config = run_config(["experiment=paper", *overrides])
@@ -37,10 +38,12 @@ def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None)
     own = slice(0, CLASSES // ranks)
     supports = {rows: step and _sparse(rows, config.forest.depth) for rows in {own.stop, CLASSES}}
     card = Card(capability, gib, has_values=False).plug_in()
-    Support.of = lambda pi, *_: _on_the_card(supports[len(pi)]) if step else None
+    Support.of_each = lambda tables, *_: [
+        _on_the_card(supports[len(pi)]) if step else None for pi in tables
+    ]
     choice.objection_to_triton = lambda *_: None if capability >= choice.OLDEST_GPU else "too old"
-    leaf_schedules.shard_by_class = lambda features, labels, *_: ClassShard(
-        features.clone(), labels % own.stop, own, [own], None
+    leaf_schedules.dealer = lambda labels, *_, **__: (
+        lambda features: ClassShard(features.clone(), labels % own.stop, own, [own], None)
     )
     training_step = TrainingStep(network.to(DEVICE), config, Ranks(DEVICE))
     order = Sampler(TRAINING_IMAGES, config.train, ranks=ranks)
@@ -53,7 +56,7 @@ def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None)
     if real_passes:
         _skip_most_micro_batches(network, len(batches), real_passes)
 
-    built, card.operations, card.waits = len(card.allocations), 0, 0
+    built, card.operations = len(card.allocations), 0
     training_step.enqueue(step, batches, np.zeros(config.train.batch_size), rate=0.1)
     # Later steps meet the blocks that the first has left.
     trace = card.allocations[:built] + 3 * _balanced(card.allocations[built:])
@@ -64,7 +67,7 @@ def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None)
         "peak_gib": int(np.cumsum([size for _, size in trace]).max()) / GIB,
         "fits": allocator.fits(trace, plan.allocator_bytes(int(gib * GIB))),
         "operations": card.operations,
-        "waits": card.waits,
+        "kept_samples": config.train.kept_samples,
         "products": card.products,
     }
 

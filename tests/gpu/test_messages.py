@@ -22,7 +22,7 @@ def raising(monkeypatch, error):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("dndfnet.studies.training.train", fail)
+    monkeypatch.setattr("dndfnet.launch.running.train", fail)
 
 
 @pytest.mark.parametrize(

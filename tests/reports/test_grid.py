@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from dndfnet.reports.grid import Grid, label
+from dndfnet.reports.grid import Grid, varying_settings
 from dndfnet.reports.latex import latex
-from dndfnet.reports.sweep import _telling
+from dndfnet.reports.naming import label
 from dndfnet.reports.table import Estimate, Spread, Table
 
 
@@ -30,21 +30,21 @@ SOFTMAX = {"head": "softmax"}
 
 def test_the_setting_with_fewer_values_goes_across_where_depth_would_not_fit():
     table = grid(*forests([1, 10], range(6, 16)), SOFTMAX)
-    assert table.columns == ["Setting", "1 tree", "10 trees"]
+    assert table.columns == ["Model", "1 tree", "10 trees"]
     assert [row[0] for row in table.rows] == [*(f"Depth {d}" for d in range(6, 16)), "Softmax"]
 
 
 def test_heads_and_a_shared_setting_make_a_grid_and_a_missing_run_a_blank():
     values = [{"head": head, "train.lr": lr} for head in ("forest", "softmax") for lr in (0.1, 1.0)]
     table = grid(*values[:-1])
-    assert table.columns == ["Setting", "Lr 0.1", "Lr 1.0"]
+    assert table.columns == ["Model", "Lr 0.1", "Lr 1.0"]
     assert table.rows[1] == ["Softmax", Spread(88.88, 8.88), None]
 
 
 def test_what_a_preset_brings_along_does_not_name_a_setting():
     presets = [{"experiment": "a", "train.lr": 1, "step": 5}, {"experiment": "b", "train.lr": 2}]
     settings = [preset | {"forest.depth": depth} for preset in presets for depth in (2, 3)]
-    assert _telling(settings) == ["experiment", "forest.depth"]
+    assert varying_settings(settings) == ["experiment", "forest.depth"]
 
 
 def test_one_setting_alone_makes_no_grid():
@@ -54,7 +54,7 @@ def test_one_setting_alone_makes_no_grid():
 @pytest.mark.skipif(not (shutil.which("pdflatex") or os.environ.get("CI")), reason="needs pdflatex")
 def test_tables_compile_and_fit_a_column_or_a_page(tmp_path):
     gap, path = Estimate(-88.88, -88.88, -88.88), "/home/a_b/{runs}/#1%&$~^\\" * 8
-    columns = ["Setting", "Top-1 error", "Top-5 error", "Top-5 less baseline", "Training seconds"]
+    columns = ["Model", "Top-1 error", "Top-5 error", "Top-5 less baseline", "Training seconds"]
     tables = [
         grid(*forests([1, 10, 100], [4, 8, 12]), SOFTMAX),
         grid(*forests([1, 3, 10, 30, 100], [4, 6, 8, 10, 12]), SOFTMAX),

@@ -163,7 +163,7 @@ def test_the_callers_gpu_generators_are_put_back(monkeypatch):
         "manual_seed_all": lambda seed: seeds.__setitem__(slice(None), [seed, seed]),
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr("dndfnet.api.train_study", lambda *_: not torch.cuda.manual_seed_all(0))
+    monkeypatch.setattr("dndfnet.api.carry_out", lambda *_: not torch.cuda.manual_seed_all(0))
     dndfnet.train("device=cuda")
     assert seeds == [5, 6]
 

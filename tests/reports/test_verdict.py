@@ -13,10 +13,9 @@ import dndfnet
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.evaluation.published import IMAGENET
-from dndfnet.evaluation.sides import score_sides
-from dndfnet.evaluation.training_error import with_training_errors
+from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
 from dndfnet.launch.evaluating import open_run
-from dndfnet.reports.comparison import compare
+from dndfnet.reports.comparison import Pair
 from dndfnet.reports.naming import named
 from dndfnet.reports.summary import obstacles
 from dndfnet.reports.verdict import against_paper, verdict
@@ -115,10 +114,10 @@ def test_several_rivals_share_one_sentence(train):
     few = "head=softmax", "data.train_per_class=1", "train.epochs=60"
     paths = train(), train(*few), train(*SLOW_SOFTMAX), train()
     with join_ranks("cpu", 1) as ranks:
-        runs = [[open_run(path, None, settings, ranks)] for path in paths]
-        sides = [with_training_errors(side, ranks) for side in score_sides(runs, settings, ranks)]
-    ours, *others = named(sides, "ABCD")
-    found = verdict(ours, [(other, compare(ours, other)) for other in others])
+        requests = [Request([open_run(path, None, settings, ranks)], settings) for path in paths]
+        rows = [with_training_errors(row, ranks) for row in score_rows(requests, ranks, True)]
+    ours, *others = named(rows, "ABCD")
+    found = verdict([ours, *others], [Pair(ours, other) for other in others])
     assert re.fullmatch(
         r"A, at .* on 300 vectors, beats B \S+, and cannot be judged against C \S+, and is not "
         r"clearly apart from D \S+",

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from dndfnet import outages
+from dndfnet.config.cards import CARDS
 from dndfnet.errors import Outage
 from dndfnet.files import locked
 from dndfnet.launch.settings import run_config
-from dndfnet.planning.cards import CARDS
 from dndfnet.planning.forecast import Forecast
 from dndfnet.planning.memory import make_plan
 from dndfnet.runtime.device import is_in_memory, missing_compiler

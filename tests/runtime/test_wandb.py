@@ -1,6 +1,7 @@
 """Real wandb, offline or pointed at a socket of the test's own."""
 
 import json
+import shutil
 import socket
 import time
 
@@ -8,6 +9,7 @@ import psutil
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
+from dndfnet.launch.settings import run_config
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 from tests.helpers import metrics, report, succeed
@@ -91,3 +93,23 @@ def test_online_falls_back_to_offline_and_training_goes_on(small, tmp_path, monk
         monkeypatch.setenv("WANDB_API_KEY", key)
     succeed("train", *small, "wandb.mode=online", f"run_dir={tmp_path}/run")
     assert sum(record.HasField("history") for record in records(tmp_path / "run")) == 6
+
+
+def test_a_copy_that_trains_on_is_another_run_and_a_moved_one_is_not(small, tmp_path):
+    def id_after(name, steps):
+        own = "wandb.mode=disabled", f"train.max_steps={steps}", f"run_dir={tmp_path / name}"
+        succeed("train", *small, *own)
+        return RunDir(tmp_path / name).own_id()
+
+    first = id_after("first", 1)
+    copy = RunDir(shutil.copytree(tmp_path / "first", tmp_path / "copy"))
+    assert first != copy.own_id() == id_after("copy", 2)
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert id_after("moved", 2) == first
+
+
+def test_under_an_agent_it_is_online_or_says_that_it_is_not(small, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "abc")
+    assert run_config(["experiment=tiny"]).wandb.mode == "online"
+    own = "wandb.mode=disabled", "train.max_steps=1", f"run_dir={tmp_path / 'run'}"
+    assert "sweep hears nothing" in succeed("train", *small, *own)

@@ -74,11 +74,23 @@ KillOnBadExit=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
+JobSubmitPlugins=lua
 NodeName=node1 Port=6821 CPUs=32 RealMemory=64000 Gres=gpu:dummy:2
 NodeName=node2 Port=6822 CPUs=32 RealMemory=64000 Gres=gpu:dummy:2
 PartitionName=main Nodes=ALL PriorityTier=2 PreemptMode=OFF Default=YES
 PartitionName=preemptible Nodes=ALL PriorityTier=1
 PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=600
+PartitionName=gpu_only Nodes=ALL PriorityTier=2 PreemptMode=OFF
+END
+cat >"$folder/job_submit.lua" <<END
+function slurm_job_submit(job)
+    if job.partition == "gpu_only" and not string.find(job.tres_per_node or "", "gpu") then
+        slurm.log_user("This partition is for jobs with GPUs.")
+        return slurm.ERROR
+    end
+    return slurm.SUCCESS
+end
+function slurm_job_modify() return slurm.SUCCESS end
 END
 
 nodes_are_idle() { [[ $(timeout 10 sinfo --noheader -p main -o '%D %t') == '2 idle' ]]; }

@@ -189,6 +189,8 @@ def test_a_job_that_slurm_interrupts_saves_and_comes_back(interrupted, cause, ra
     assert len(job.records("saved")) == ranks
     assert job.arguments() == job.arguments()[:1] * 2 * ranks
     assert job.log().count("stand-in start 0") == job.log().count("stand-in start 1") == ranks
+    (began,) = {*job.variable("DNDFNET_FIRST_START")}
+    assert began.isdecimal() and not [*job.folder.glob(f".slurm-{job.number}.*")]
 
 
 @pytest.mark.parametrize("cause", ["killed", "hung", "aborted"])
@@ -265,7 +267,7 @@ def test_a_sweep_trains_each_combination_once(cluster, clone, small):
 
 def test_an_array_shares_a_fair_sweep_and_writes_one_verdict(cluster, clone, tmp_path):
     sweep = ["sweep=fair", "experiment=probe", *ON_VECTORS, write_vectors(tmp_path / "x.npz")]
-    sweep += ["sweep.rates=2", "sweep.seeds=2", "train.epochs=2"]
+    sweep += ["sweep.rates=2", "sweep.seeds=2", "sweep.growth=0", "train.epochs=2"]
     cluster.submit(clone, NO_GPUS, "--array=0-1", "slurm/sweep.sh", *sweep, **UNRENDERED).ends(
         "COMPLETED"
     )
@@ -291,6 +293,41 @@ def test_the_check_times_real_steps_on_all_ranks_and_leaves_no_run(cluster, clon
     assert "hours on 2 ×" in job.log() and "Step 3 took" in job.log()
     assert "in channels_last, and" in job.log() and "ms in channels_first" in job.log()
     assert not (clone / "runs").exists()
+
+
+def test_a_command_typed_into_the_shell_of_several_tasks_runs_alone(cluster):
+    ask = f"{sys.executable} -c 'from dndfnet.runtime.console import *; print(is_one_of_several())'"
+    tasks = "srun -N2 -n2 --input=0"
+    assert cluster.run("bash", "-c", f'echo "{ask}; true" | {tasks} bash').split() == ["False"]
+    assert cluster.run("bash", "-c", f'{tasks} bash -c "{ask}; true"').split() == ["True"] * 2
+
+
+def test_a_study_suits_a_site_with_rules_of_its_own(cluster, clone, small):
+    """It is submitted from inside a job, and its packing may not go to the GPUs' partition."""
+    stages = "{data: {kind: pack, gpus: 0}, net: {reads: data}}"
+    study = write_study(clone, f"stages: {stages}\nrows: {{Net: {{stage: net}}}}")
+    (clone / "slurm/site.sh").write_text("DNDFNET_STAGE_DIR=$SLURM_TMPDIR/dndfnet\n")
+    flags = "--hold", "--partition=gpu_only", "--mem-per-cpu=1G", "--cpus-per-gpu=2"
+    command = "slurm/reproduce.sh", *flags, study, *small, "device=auto", "run_dir=study"
+    of_a_job = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_NODE": "7", "TORCHINDUCTOR_CACHE_DIR": "/no"}
+    site = {"DNDFNET_PYTHON": sys.executable, "OMP_NUM_THREADS": "1", **of_a_job}
+    with pytest.raises(AssertionError, match=r"stages\.data\.sbatch=--partition=NAME"):
+        cluster.run(*command, folder=clone, **site)
+    said = cluster.run(*command, "stages.data.sbatch=--partition=main", folder=clone, **site)
+    cluster.submitted += (numbers := re.findall(r"submitted as job (\d+)", said))
+    jobs = [Job(cluster, number, clone) for number in numbers]
+    assert [job.field("Partition") for job in jobs] == [["main"], ["gpu_only"], ["gpu_only"]]
+
+    (clone / "slurm/site.sh").write_text(
+        f"SLURM_TMPDIR=/node\nDNDFNET_STAGE_DIR=$SLURM_TMPDIR/dndfnet\nDNDFNET_PYTHON='{STAND_IN}'"
+    )
+    cluster.run("scontrol", "release", numbers[0])
+    assert jobs[0].ends("COMPLETED").arguments()[0][-1] == "data.stage_dir=/node/dndfnet"
+    assert (
+        jobs[0].variable("TORCHINDUCTOR_CACHE_DIR")
+        == jobs[0].variable("SLURM_MEM_PER_NODE")
+        == [None]
+    )
 
 
 def test_a_job_that_overruns_its_time_limit_comes_back_until_it_is_cancelled(interrupted):
@@ -354,6 +391,6 @@ def test_a_study_survives_a_time_limit_and_a_cancelled_stage(cluster, clone):
     succeed("train", *arguments, f"run_dir={local}")
     forest.ends("COMPLETED", restarts=1)
     second["report"].ends("COMPLETED")
-    assert report(study)["rows"] == report(local)["rows"]
+    assert report(study)["verdict"] == report(local)["verdict"]
     assert report(study)["pilots"] == report(local)["pilots"]
     assert_same_run(study / "forest", local / "forest", tolerance=1e-4)

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from tests.helpers import succeed, write_vectors
+from tests.studies.helpers import STUDY, write_study
+
 
 def check(clone, script, *overrides, **environment):
     environment = {"PATH": os.environ["PATH"], "DNDFNET_PYTHON": sys.executable} | environment
@@ -84,3 +87,20 @@ def test_an_existing_run_keeps_its_own_experiment_and_data(clone, tmp_path, root
     done = check(clone, "train.sh", f"run_dir={tmp_path}", **environment)
     assert "--cfg evaluate=true" in done.stderr and "experiment=" not in done.stderr
     assert ("data.root=/imagenet" in done.stderr) == wanted
+
+
+def test_another_cluster_is_asked_about_its_own_jobs(tmp_path, monkeypatch):
+    """The stand-ins have a queue only on the cluster `far`."""
+    programs = {
+        "sbatch": 'echo "${3#--job-name=} 7 PENDING" >> "queue$1"; echo "7;far"',
+        "squeue": 'echo "CLUSTER: far"; cat "queue$1" 2>/dev/null; true',
+    }
+    for name, script in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    study = write_study(tmp_path, STUDY), write_vectors(tmp_path / "x.npz"), "run_dir=study"
+    for submitted in (4, 0):
+        said = succeed("train", "--submit=slurm", "--clusters=far", *study)
+        assert said.count("is submitted") == submitted

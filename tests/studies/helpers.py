@@ -3,6 +3,7 @@ import textwrap
 STUDY = """
     settings: >-
       experiment=probe device=cpu forest.trees=2 forest.depth=4 train.batch_size=50 train.epochs=3
+      sweep.growth=0
     stages:
       pilot: {kind: tune, settings: sweep.rates=2 sweep.seeds=2 sweep.holdout_share=0.5, gate: 1.1}
       forest: {tuned_by: pilot}

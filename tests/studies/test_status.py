@@ -48,7 +48,7 @@ def test_it_follows_a_run_before_its_first_checkpoint(settings, tmp_path, monkey
 def test_hours_add_up_over_starts_and_a_failure_and_warnings_are_shown(settings, tmp_path):
     run = tmp_path / "run"
     succeed("train", *settings, "train.max_steps=1")
-    stored = journal.read_journal(run) | {"gpu_hours": 7.0}
+    stored = journal.read_journal(run) | {"gpu_hours": 7.0, "format_version": 1}
     (run / "status.json").write_text(json.dumps(stored))
     succeed("train", *settings, "train.max_steps=2")
     assert 7 < Status.of(run).gpu_hours < 7.1

@@ -13,12 +13,12 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dndfnet import outages
-from dndfnet.config.data import LATER_SUFFIXES
 from dndfnet.errors import Outage
+from dndfnet.formats import FORMER_SETTINGS
 
 IMAGE_SUFFIXES = (
     *(".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"),
-    *(f".{suffix}" for suffix in LATER_SUFFIXES),
+    *(f".{suffix}" for suffix in FORMER_SETTINGS["data.skip_suffixes"]),
 )
 # Not all of Pillow's: it hands some, such as EPS, to other programs.
 _FORMATS = (

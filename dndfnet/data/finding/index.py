@@ -17,8 +17,8 @@ import numpy as np
 from dndfnet.data.decoding.storage import Location
 from dndfnet.errors import UserError
 from dndfnet.files import replacing
+from dndfnet.formats import VERSIONS, stamp
 
-FORMAT_VERSION = 1
 MAX_CLASSES = 100_000
 WORDNET_ID = re.compile(r"(?<![a-z0-9])n\d{8}(?![a-z0-9])")
 
@@ -163,7 +163,7 @@ def _joined(names: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
 def save_index(path: Path, index: Index, extra: Any = None) -> None:
     """Write an .npz of the columns, with the other fields and `extra` in a JSON header."""
     fields = {key: value for key, value in vars(index).items() if key not in _COLUMNS}
-    header = json.dumps({"format_version": FORMAT_VERSION, "extra": extra, **fields})
+    header = json.dumps({**stamp("index"), "extra": extra, **fields})
     columns = {column: getattr(index, column) for column in _COLUMNS}
     with replacing(path) as file:
         np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **columns)
@@ -174,7 +174,7 @@ def load_index(path: Path) -> tuple[Index, Any]:
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             header = json.loads(stored["header"].tobytes())
-            if header["format_version"] != FORMAT_VERSION:
+            if header["format_version"] != VERSIONS["index"]:
                 raise UnusableIndex(f"its format is version {header['format_version']}")
             index = Index(
                 folder=header["folder"],

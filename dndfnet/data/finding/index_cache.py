@@ -16,7 +16,6 @@ from platformdirs import user_cache_path
 from dndfnet import outages
 from dndfnet.data.dataset import Dataset
 from dndfnet.data.finding.index import (
-    FORMAT_VERSION,
     Index,
     UnusableIndex,
     build_index,
@@ -29,6 +28,7 @@ from dndfnet.data.finding.layouts.scan import LISTING_THREADS, Scan, file_stamp,
 from dndfnet.data.image_bar import image_bar
 from dndfnet.errors import Outage, UserError
 from dndfnet.files import locked
+from dndfnet.formats import VERSIONS
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def cache_folder(cache_dir: str | None) -> Path:
 
 def cache_path(place: Place, cache_dir: str | None) -> Path:
     key = hashlib.sha256(os.fsencode("\0".join((_RULES, str(place.folder), *place.archives))))
-    return cache_folder(cache_dir) / f"index-v{FORMAT_VERSION}-{key.hexdigest()[:24]}.npz"
+    return cache_folder(cache_dir) / f"index-v{VERSIONS['index']}-{key.hexdigest()[:24]}.npz"
 
 
 def _scan(place: Place) -> tuple[Index, Scan]:

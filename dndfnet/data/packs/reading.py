@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from dndfnet import outages
 from dndfnet.data.dataset import Dataset, Pixels, Resizing
 from dndfnet.data.finding.index import UnusableIndex, load_index
 from dndfnet.data.finding.layouts.places import Part
 from dndfnet.errors import UserError
-from dndfnet.files import locked, replacing_path, write_text
+from dndfnet.files import locked, replacing_path
+from dndfnet.formats import read_stored, write_stored
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 MANIFEST = "dndfnet-pack.json"
 
 
@@ -35,11 +35,7 @@ class PartRecord(BaseModel):
     unreadable: dict[int, str] = {}
 
 
-class _Versioned(BaseModel):
-    format_version: int
-
-
-class Manifest(_Versioned):
+class Manifest(BaseModel):
     parts: dict[Part, PartRecord]
 
 
@@ -62,24 +58,19 @@ class Pack:
 
     @classmethod
     def read(cls, folder: Path) -> "Pack":
-        content = (folder / MANIFEST).read_bytes()
-        try:
-            version = _Versioned.model_validate_json(content).format_version
-            if version > FORMAT_VERSION:
-                raise UserError(
-                    f"The pack {folder} has format version {version}, and this dndfnet reads up "
-                    f"to {FORMAT_VERSION}. Upgrade dndfnet, or pack again into a new folder."
-                )
-            return cls(folder, Manifest.model_validate_json(content))
-        except ValidationError:
-            raise _damaged(folder / MANIFEST, "it is not a pack's manifest") from None
+        remedy = "Copy it again, or pack into a new folder."
+        return cls(folder, read_stored("pack", folder / MANIFEST, Manifest.model_validate, remedy))
 
     def save(self) -> None:
-        write_text(self.folder / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
+        write_stored("pack", self.folder / MANIFEST, self.manifest.model_dump(mode="json"))
+
+    @property
+    def is_finished(self) -> bool:
+        return all(record.done >= record.shape[0] for record in self.manifest.parts.values())
 
     def parts(self) -> dict[Part, "PackedPart"]:
         records = self.manifest.parts
-        if any(record.done < record.shape[0] for record in records.values()):
+        if not self.is_finished:
             raise UserError(
                 f"The pack {self.folder} is unfinished. Run the same `dndfnet-data pack` command "
                 "again to continue it."

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import TypeVar
 
 import numpy as np
@@ -52,24 +53,28 @@ class _Task:
     record: PartRecord
 
 
-def write_pack(config: DataConfig, out: Path) -> Pack:
-    """Decode the images that `config` selects into `out`, or finish doing so."""
+def write_pack(config: DataConfig, out: Path, stop: Event | None = None) -> Pack:
+    """Decode the images that `config` selects into `out`, or go on doing so, until a `stop`."""
     tasks = [_plan(part, images, config) for part, images in open_everything(config).items()]
     parts = {task.part: task.record for task in tasks}
-    manifest = Manifest(format_version=packs.FORMAT_VERSION, parts=parts)
+    manifest = Manifest(parts=parts)
     try:
         with _locked(out):
             pack = _continued(out, tasks) if packs.is_pack(out) else Pack(out, manifest)
             _require_space(pack)
             pack.save()
             for task in tasks:
-                _write_part(pack, task, config.workers)
+                _write_part(pack, task, config.workers, stop or Event())
             return pack
     except OSError as error:
         raise UserError(
             f"Cannot write to {out}: {error.strerror}. Put that right and run the same command "
             "again; it continues where it stopped."
         ) from error
+
+
+def require_same_pack(config: DataConfig, out: Path) -> None:
+    _continued(out, [_plan(part, each, config) for part, each in open_everything(config).items()])
 
 
 def _plan(part: Part, images: Dataset, config: DataConfig) -> _Task:
@@ -154,7 +159,7 @@ def _continued(out: Path, tasks: list[_Task]) -> Pack:
         else:
             record.origin = task.record.origin  # they may have moved
             continue
-        raise UserError(f"{out} holds a pack of {difference}. Give another out=DIR, or delete it.")
+        raise UserError(f"{out} holds a pack of {difference}. Delete it, or choose another folder.")
     return pack
 
 
@@ -174,8 +179,10 @@ def _require_space(pack: Pack) -> None:
         )
 
 
-def _write_part(pack: Pack, task: _Task, workers: int) -> None:
+def _write_part(pack: Pack, task: _Task, workers: int, stop: Event) -> None:
     record = pack.manifest.parts[task.part]
+    if stop.is_set():
+        return
     log.info(
         f"{task.part}: {len(task.images):,} images, {math.prod(record.shape) / 1e9:,.2f} GB, "
         f"{spelt_out(record.resizing)}" + (f"; {record.done:,} already done" if record.done else "")
@@ -224,6 +231,8 @@ def _write_part(pack: Pack, task: _Task, workers: int) -> None:
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                     save_progress()
                     saved_at = time.monotonic()
+                if stop.is_set():
+                    break
         finally:
             save_progress()
 

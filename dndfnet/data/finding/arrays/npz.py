@@ -19,8 +19,8 @@ from dndfnet.data.finding.arrays.rows import index_rows
 from dndfnet.data.finding.index import MAX_CLASSES, Index, UnusableIndex, load_index, save_index
 from dndfnet.errors import UserError
 from dndfnet.files import locked, replacing
+from dndfnet.formats import VERSIONS
 
-FORMAT_VERSION = 2  # of the copy in the cache
 MAX_WIDTH = 100_000
 _ARRAYS = ("x_train", "y_train", "x_val", "y_val")
 _VALUES_AT_A_TIME = 1 << 20
@@ -43,7 +43,7 @@ def vectors(path: Path, split: str, cache: Path) -> Dataset:
             x, y = members[f"x_{split}"], members[f"y_{split}"]
             content = [(member.filename, member.CRC, member.file_size) for member in (x, y)]
             key = hashlib.sha256(repr(content).encode()).hexdigest()[:24]
-            copy = cache / f"vectors-v{FORMAT_VERSION}-{key}.npy"
+            copy = cache / f"vectors-v{VERSIONS['vectors']}-{key}.npy"
             if (index := _index_beside(copy)) is None:
                 index = _convert(path, archive, x, y, copy)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:

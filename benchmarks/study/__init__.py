@@ -1,1 +1,0 @@
-"""The training runs behind docs/results.md."""

@@ -1,0 +1,162 @@
+"""What is scored: a run, and a row of a report, which is runs with their results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from dndfnet.config.run import Config, is_operational
+from dndfnet.evaluation.published import benchmark_of
+from dndfnet.evaluation.results import Result
+from dndfnet.inference.saved_run import SavedRun
+from dndfnet.inference.sources import short_hash
+from dndfnet.models.classifier import Classifier
+from dndfnet.runtime.run_dir import RunDir
+
+_PROGRESS = ("step", "total_steps", "steps_per_epoch", "training_images", "seconds")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run at one checkpoint, or a pretrained classifier, with the settings to score it by."""
+
+    directory: RunDir
+    config: Config  # with evaluation's replacements
+    classes: tuple[str, ...]
+    digest: str  # of the weights
+    build: Callable[[torch.device], Classifier]
+    saved: SavedRun | None  # None for a timm classifier
+    step: int = 0
+    total_steps: int = 0
+    steps_per_epoch: int = 0
+    training_images: int = 0
+    seconds: float = 0
+    training_errors: dict[int, float] | None = None  # top-k, once `with_training_errors` has them
+    paths: int | None = None  # that each tree follows, if not all
+    temperature: float = 1.0  # of its splits
+
+    @classmethod
+    def of(cls, saved: SavedRun, config: Config) -> "Run":
+        progress = {key: saved.checkpoint.header[key] for key in _PROGRESS}
+        digest = saved.checkpoint.digest
+        return cls(saved.directory, config, saved.classes, digest, saved.network, saved, **progress)
+
+    def tempered(self, temperature: float) -> "Run":
+        """That gives it other weights, and so results of its own."""
+        if temperature == 1 or not self.config.has_trees:
+            return self
+        return replace(
+            self,
+            temperature=temperature,
+            digest=short_hash(self.digest, temperature),
+            build=lambda on: self.build(on).temper(temperature),
+        )
+
+    def following(self, paths: int | None) -> "Run":
+        """A run without trees stays as it is, so that its stored results serve."""
+        if not paths or not self.config.has_trees:
+            return self
+        return replace(self, paths=paths, build=lambda on: self.build(on).follow_only(paths))
+
+    @property
+    def name(self) -> str:
+        return self.directory.path.resolve().name
+
+    @property
+    def trained_with(self) -> Config:
+        return (self.saved or self).config
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        """All that makes the run what it is, but for its seed."""
+        config = self.trained_with
+        own = {k: v for k, v in config.effective().items() if not is_operational(k) and k != "seed"}
+        places = {"data.root": config.data.root, "data.val_root": config.data.val_root}
+        return own | places | {"step": self.step}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a search on a hold-out chose a row's settings."""
+
+    count: int  # of trials
+    trials: list[dict[str, Any]]  # as far as the search lists them
+    settings: dict[str, Any]  # the winner's
+    edges: dict[str, str]  # those of them that are the "lowest" or the "highest" that was tried
+    found_the_rate: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    """The runs of one setting over its seeds, or those of an ensemble. It is empty until scored."""
+
+    runs: list[Run]
+    results: list[Result]
+    ensemble: Result | None = None  # if their probabilities were averaged
+    # What a report calls it in report.json, in tables and legends, and in sentences.
+    name: str = ""
+    label: str = ""
+    subject: str = ""
+    values: dict[str, Any] = field(default_factory=dict)  # that tell it from the other rows
+    tuning: Tuning | None = None
+    failed_seeds: int = 0
+    published: float | None = None  # the top-5 error that it reproduces
+    obstacles: Sequence[str] = ()  # to comparing it with that, besides how it was scored
+    facts: dict[str, Any] = field(default_factory=dict)  # more for report.json
+
+    @classmethod
+    def of(cls, singles: Sequence["Row"]) -> "Row":
+        return cls([each.first for each in singles], [each.result for each in singles])
+
+    @property
+    def is_one_model(self) -> bool:
+        return bool(self.ensemble) or len(self.runs) == 1
+
+    @property
+    def first(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def result(self) -> Result:
+        return self.ensemble or self.results[0]
+
+    @property
+    def head(self) -> str:
+        return "+".join(sorted({run.config.head for run in self.runs}))
+
+    @property
+    def has_trees(self) -> bool:
+        return all(run.config.has_trees for run in self.runs)
+
+    @property
+    def k(self) -> int:
+        """Verdicts and figures go by the top-k error."""
+        return benchmark_of(self.first.config).deciding_k(len(self.first.classes))
+
+    @property
+    def log_loss(self) -> float:
+        return float(np.mean([result.scores.prediction.log_loss() for result in self.results]))
+
+    def as_one_model(self) -> "Row":
+        """With an ensemble's result in place of its runs'."""
+        return replace(self, results=[self.ensemble]) if self.ensemble else self
+
+    def errors(self, k: int) -> np.ndarray:
+        """Each run's error on each sample: [runs, samples]."""
+        return np.stack([result.scores.prediction.errors(k) for result in self.results])
+
+    def balanced_error(self, k: int) -> float:
+        return float(
+            np.mean([r.scores.prediction.balanced_error(k, r.labels) for r in self.results])
+        )
+
+    def spread(self, k: int) -> tuple[float, float | None]:
+        """The runs' mean error, per cent, and its standard deviation if there are several."""
+        errors = 100 * self.errors(k).mean(1)
+        return float(errors.mean()), float(errors.std(ddof=1)) if len(errors) > 1 else None
+
+    def shares_samples_with(self, other: "Row") -> bool:
+        ours, theirs = self.result, other.result
+        return (ours.fingerprint, ours.classes) == (theirs.fingerprint, theirs.classes)

@@ -1,0 +1,134 @@
+"""The version of each stored format, and the one place where old files are brought up to date.
+
+A file is upgraded in memory as it is read, so the rest of dndfnet knows only today's form.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from dndfnet.errors import UserError
+from dndfnet.files import read_bytes, write_json
+
+Stored = dict[str, Any]
+
+VERSIONS = {
+    "checkpoint": 1,
+    "run": 1,  # config.yaml, provenance.json and the rows of metrics.jsonl
+    "origin": 1,
+    "status": 1,
+    "outcome": 2,  # trial.json
+    "results": 2,
+    "report": 1,  # report.json and tables.json
+    "export": 2,
+    "sweep": 3,
+    "study": 2,
+    "trials": 1,  # trials.jsonl, which is only read
+    "pack": 1,
+    # These are caches. One of another version is made again.
+    "index": 1,
+    "features": 2,
+    "vectors": 2,
+}
+
+# The settings that were added after a release, with the value that earlier runs had in effect.
+FORMER_SETTINGS: dict[str, Any] = {
+    "init_from": None,
+    "planned": [],
+    "data.as_viewed": False,
+    "data.holdout_share": None,
+    "data.skip_suffixes": [
+        *("jfif", "jpe", "mpo", "apng", "gif", "avif", "jp2", "j2k"),
+        *("pbm", "pnm", "pfm", "qoi", "pcx", "tga"),
+    ],
+    "backbone.embedding": False,
+    "backbone.frozen_statistics": False,
+    "backbone.lr_multiplier": 1.0,
+    "backbone.store_features": True,
+    "network.standardize_features": False,
+    "forest.catch_up_steps": 0,
+    "forest.catch_up_turns": None,
+    "forest.fit_from": "uniform",
+    "forest.fit_when": "before",
+    "forest.level_gain": 1.0,
+    "forest.max_norm": None,
+    "forest.reference_trees": None,
+    "forest.scouts": None,
+    "train.bias_lr_multiplier": 1.0,
+    "train.decay_biases": True,
+    "train.kept_samples": 0,
+    "train.optimizer": "sgd",
+    "train.stop_if_dead": True,
+    "train.warmup_share": 0.0,
+    "train.weight_decay_samples": None,
+    "checkpoint.keep_every_epochs": None,
+    "cluster.layout": "auto",
+}
+
+
+def with_former_settings(stored: Mapping[str, Any]) -> Stored:
+    """A run's settings, with those that its release did not have."""
+    settings = deepcopy(dict(stored))
+    for key, value in FORMER_SETTINGS.items():
+        group, _, name = key.rpartition(".")
+        (settings[group] if group else settings).setdefault(name, value)
+    return settings
+
+
+def _sweep_with_variants(plan: Stored) -> Stored:
+    """Its variants were its heads, and its grids never grew."""
+    return plan | {"variants": {head: {"head": head} for head in plan["trials"]}, "growth": 0}
+
+
+def _study_with_presets(study: Stored) -> Stored:
+    """It did not record its presets, so these are the values in which today's differ."""
+    warm_ups = {"paper": 20, "modern": 5, "mnist": 0.5, "finetune": 0.5}
+    warm_ups |= dict.fromkeys(["demo", "tiny", "probe", "letter"], 1)
+    presets: Stored = {
+        name: {"train.warmup_epochs": epochs, "forest.fit_when": "before"}
+        for name, epochs in warm_ups.items()
+    }
+    presets["paper"] |= {"forest.max_norm": None, "forest.floor": 1e-5}
+    file = study["file"] | {"settings": f"sweep.growth=0 {study['file']['settings']}"}
+    return study | {"file": file, "presets": presets, "tf32": False, "estimates": {}}
+
+
+# From each of these versions to the next. The other steps only added fields that have defaults.
+_UPGRADES: dict[tuple[str, int], Callable[[Stored], Stored]] = {
+    ("sweep", 2): _sweep_with_variants,
+    ("study", 1): _study_with_presets,
+}
+
+
+def stamp(kind: str) -> Stored:
+    return {"format_version": VERSIONS[kind]}
+
+
+def upgraded(kind: str, stored: Mapping[str, Any], path: Path) -> Stored:
+    """In today's form, without its version. Raises KeyError or TypeError if it has none."""
+    content = dict(stored)
+    version = int(content.pop("format_version"))
+    if version > VERSIONS[kind]:
+        raise UserError(
+            f"{path} was written by a newer dndfnet, in format version {version}. This one reads "
+            f"up to {VERSIONS[kind]}. Upgrade dndfnet."
+        )
+    for older in range(version, VERSIONS[kind]):
+        content = _UPGRADES.get((kind, older), dict)(content)
+    return content
+
+
+def read_stored(kind: str, path: Path, parse: Callable[[Stored], Any], remedy: str) -> Any:
+    """What `parse` makes of a JSON file, or None if there is none."""
+    try:
+        return parse(upgraded(kind, json.loads(read_bytes(path)), path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged. {remedy}") from error
+
+
+def write_stored(kind: str, path: Path, content: Mapping[str, Any]) -> None:
+    write_json(path, stamp(kind) | dict(content))

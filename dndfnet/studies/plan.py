@@ -1,0 +1,267 @@
+"""What a study will need, by a card's data sheet: hours, disk and the resources of each job."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from shlex import join, split
+from tempfile import gettempdir
+from typing import NamedTuple
+
+from dndfnet.config.cards import CARDS, Card
+from dndfnet.config.run import Config
+from dndfnet.planning.forecast import Forecast
+from dndfnet.planning.shapes import GIB
+from dndfnet.planning.timing import IMAGENET_FILE_BYTES, loading_rate
+from dndfnet.reports.cautions import listing
+from dndfnet.reports.table import Cell, Table
+from dndfnet.studies.budget import Budget, Cost, cost_key, spelt
+from dndfnet.studies.staged import StagedStudy, of_stage
+from dndfnet.studies.study import Study, names_of
+from dndfnet.studies.study_file import aim_of
+
+_A_CORE = Card("core of a CPU", (0, 0), 1e6, float32=0.15, tf32=0.15, bfloat16=0.15)
+_CPUS_A_GPU, _GB_A_GPU, _GB_A_NODE = 6, 24, 24
+_SHORTEST_JOB, _LONGEST_JOB = 2, 24  # hours; a job that needs more requeues itself
+
+
+class Resources(NamedTuple):
+    """Of one job."""
+
+    nodes: int
+    gpus_a_node: int  # under device=cpu, ranks
+    cpus_a_rank: int
+    gb_a_node: int
+    hours: int
+
+    @classmethod
+    def of(cls, study: Study, gpus: int, workers: int = 0, hours: float = 0) -> "Resources":
+        each = min(gpus, study.settings.gpus_per_node)
+        cpus, memory = _CPUS_A_GPU if gpus else workers or 1, _GB_A_NODE + _GB_A_GPU * (each or 1)
+        limit = min(max(math.ceil(1.25 * hours), _SHORTEST_JOB), _LONGEST_JOB)
+        return cls(gpus // each if gpus else 1, each, cpus, memory, limit)
+
+
+class Planner:
+    """With `ranks`, all the stages run on so many, and not each in a job of its own."""
+
+    def __init__(self, study: Study, ranks: int | None = None, on_cpu: bool | None = None) -> None:
+        self.study, self.ranks = study, ranks
+        self._on_cpu = study.config.device == "cpu" if on_cpu is None else on_cpu
+        name = study.settings.card
+        self.card = CARDS[name] if name else _A_CORE if self._on_cpu else CARDS["a100"]
+        self.estimates: dict[str, Cost] = {}
+        self._forecasts: dict[str, Forecast] = {}
+
+    def budget(self) -> Budget:
+        return Budget(self.study, self._estimate, self.ranks)
+
+    def resources(self, name: str, budget: Budget) -> Resources:
+        hours = budget.hours[name].most / self.study.file.stages[name].jobs
+        workers = self.study.configs(name)[0].data.workers
+        return Resources.of(self.study, self.study.gpus(name), workers, hours)
+
+    def faults(self, budget: Budget) -> Iterator[str]:
+        """Why the study should not begin at all."""
+        study = self.study
+        for name, stage in study.file.stages.items():
+            if study.settings.card and stage.kind in ("tune", "train"):
+                forecasts = (self._forecast(name, config) for config in study.configs(name))
+                if large := next((each for each in forecasts if each.is_too_large), None):
+                    yield (
+                        f"{names_of([name])} does not fit in the memory of {large.source}. "
+                        f"{large.plan.advice(large.limit)}"
+                    )
+        wanted = {row.stage for row in study.file.rows.values()} or {*study.file.stages}
+        if study.file.pair and not {*study.file.pair} <= budget.paid().keys():
+            yield self._what_buys_a_verdict(budget)
+        elif not wanted & budget.paid().keys():
+            least = min(budget.gpu_hours(*study.file.lineage(name)).least for name in wanted)
+            what = (
+                "no row of the table: the cheapest" if study.file.rows else "too little: the sweep"
+            )
+            yield (
+                f"study.gpu_hours={study.settings.gpu_hours:g} pays for {what} takes at least "
+                f"{spelt(study.spent() + least)} GPU-hours. {self._basis(budget)}"
+            )
+
+    def text(self, budget: Budget) -> str:
+        """For an application for hours."""
+        study, has_stages = self.study, isinstance(self.study, StagedStudy)
+        paid = budget.paid()
+        wall = budget.wall_clock(paid or None)
+        parts = [self._hours(budget).text(), self._basis(budget)]
+        if has_stages and not self.ranks:
+            parts = [self._jobs(budget).text(), *self._about_the_jobs(), "", *parts]
+        part = (
+            "the stages that it pays for take" if 0 < len(paid) < len(budget.hours) else "it takes"
+        )
+        parts.append(f"Without waiting in a queue, {part} {wall.spelt()} hours on the clock.")
+        if study.settings.gpu_hours and study.file.pair and {*study.file.pair} <= paid.keys():
+            parts.append(self._what_buys_a_verdict(budget))
+        if isinstance(study, StagedStudy):
+            parts += _reach_of_overrides(study)
+        return "\n".join(parts)
+
+    def _jobs(self, budget: Budget) -> Table:
+        rows: list[list[Cell]] = []
+        for name in budget.hours:
+            stage, own = self.study.file.stages[name], self.resources(name, budget)
+            precision = "" if stage.kind == "pack" else self.study.configs(name)[0].precision
+            cpus = own.nodes * max(own.gpus_a_node, 1) * own.cpus_a_rank
+            gpus = own.nodes * own.gpus_a_node
+            rows.append([name, stage.jobs, own.nodes, gpus, cpus, own.gb_a_node])
+            rows[-1] += [f"{own.hours}:00:00", precision]
+        columns = [
+            "Stage",
+            "Jobs",
+            "Nodes a job",
+            "GPUs a job",
+            "CPUs a job",
+            "GB a node",
+            "--time",
+        ]
+        return Table("jobs", "", [*columns, "Precision"], rows)
+
+    def _about_the_jobs(self) -> Iterator[str]:
+        study, most = self.study, self.study.settings.gpus
+        if most and most > 1 and (single := [n for n in study.file.stages if study.gpus(n) == 1]):
+            yield (
+                f"The jobs of {listing(single)} take one GPU each, as their batches are too small "
+                "to gain from more. stages.NAME.gpus=2 gives a stage study.gpus too."
+            )
+        if most and (used := max(map(study.gpus, study.file.stages))) not in (most, 1):
+            yield f"A job takes {used} of the {most} GPUs, as all its nodes need the same number."
+        for name, stage in study.file.stages.items():
+            if stage.reads and isinstance(study, StagedStudy) and not study.reads_a_pack(name):
+                yield f"The stage {name} reads the original files, as the pack has other pixels."
+
+    def _hours(self, budget: Budget) -> Table:
+        study, paid, sure = self.study, budget.paid(), budget.paid("most")
+        rows: list[list[Cell]] = []
+        for name, hours in budget.hours.items():
+            cost = budget.gpu_hours(name)
+            answer = "yes" if name in sure else "if the card is fast" if name in paid else "no"
+            answer = "done" if name in budget.ended else answer if study.settings.gpu_hours else ""
+            runs = sum(each.is_certain for each in study.work(name).planned())
+            clock = hours.times(1 / (1 if self.ranks else study.file.stages[name].jobs)).spelt()
+            is_trained = study.file.stages[name].kind in ("train", "tune")
+            rows.append(
+                [name or "sweep", runs if is_trained else None, *_cells(cost), clock, answer]
+            )
+        if rows[1:]:
+            rows.append(["In all", None, *_cells(budget.gpu_hours(*budget.hours)), "", ""])
+        columns = ["Stage", "Runs", "GPU-hours, least", "most", "Disk, GiB", "Hours on the clock"]
+        return Table("plan", "", [*columns, "Within the budget"], rows)
+
+    def _basis(self, budget: Budget) -> str:
+        if budget.is_measured:
+            return (
+                "The hours are those still to come, corrected by the speed that was measured. "
+                f"{spelt(self.study.spent())} GPU-hours are spent."
+            )
+        hint = "" if self.study.settings.card else " Name your GPU as card=NAME."
+        return f"The hours are estimates for the {self.card.name}, not measurements.{hint}"
+
+    def _what_buys_a_verdict(self, budget: Budget) -> str:
+        study, names = self.study, self.study.file.verdicts_stages
+        needed, limit = budget.gpu_hours(*names), study.settings.gpu_hours
+        pair = " and ".join(study.file.pair)
+        needs = f"{pair}, with what they wait for, need {needed.spelt()} GPU-hours"
+        needs = f"the stages {needs}; {spelt(max(budget.left, 0))} are left."
+        if needed.most <= budget.left:
+            return f"The budget buys the verdict: {needs}"
+        if needed.least <= budget.left:
+            words = (
+                f"The budget buys the verdict only if the card is fast: {needs} Each stage starts "
+                "only if the speed that has been measured by then pays for both."
+            )
+        else:
+            words = f"study.gpu_hours={limit:g} buys no verdict: {needs}"
+        return f"{words} {self._offer(max(budget.left, 0))}".strip()
+
+    def _offer(self, hours: float) -> str:
+        """The largest of the file's smaller versions that is sure to fit."""
+        if not isinstance(study := self.study, StagedStudy):
+            return ""
+        nowhere, versions = Path(gettempdir(), "dndfnet-unbegun"), {}
+        for words in study.file.smaller:
+            version = study.with_overrides(split(words), nowhere)
+            if version.overrides.items() >= study.overrides.items():  # it undoes none of them
+                versions[join(split(words))] = version
+
+        @cache
+        def needed(words: str) -> Cost:
+            planner = Planner(versions[words], self.ranks, self._on_cpu)
+            stages = versions[words].file.verdicts_stages
+            return Budget(planner.study, planner._estimate, self.ranks, stages).gpu_hours(*stages)
+
+        listed = [*versions]
+        place = bisect_left(listed, True, key=lambda words: needed(words).most <= hours)
+        if place == len(listed):
+            return f"The smallest version needs {needed(listed[-1]).spelt()}." if listed else ""
+        changed = any(map(versions[listed[place]].changes, study.file.pair))
+        return (
+            f"The largest version that is sure to fit needs {needed(listed[place]).spelt()}"
+            f"{', and is not comparable with the paper' * changed}. For it, add these overrides"
+            f"{', with a new run_dir' * bool(study.spent())}:\n  {listed[place]}"
+        )
+
+    def _forecast(self, name: str, config: Config) -> Forecast:
+        study = self.study
+        if models := study.file.stages[name].models:
+            name = next((each for each in models if config in study.configs(each)), models[0])
+        if (key := cost_key(name, config)) not in self._forecasts:
+            packed = isinstance(study, StagedStudy) and study.reads_a_pack(name)
+            gpus = self.ranks or study.gpus(name) or 1
+            with of_stage(name) if name else nullcontext():
+                self._forecasts[key] = Forecast(config, gpus, self.card, packed)
+        return self._forecasts[key]
+
+    def _estimate(self, name: str, config: Config) -> Cost:
+        if (key := cost_key(name, config)) not in self.estimates:
+            self.estimates[key] = self._by_the_data_sheet(name, config)
+        return self.estimates[key]
+
+    def _by_the_data_sheet(self, name: str, config: Config) -> Cost:
+        study, forecast = self.study, self._forecast(name, config)
+        kind, plan = study.file.stages[name].kind, forecast.plan
+        if kind == "pack":
+            images = plan.shapes.images + forecast.held_out
+            hours = (
+                images
+                / loading_rate(config.data, forecast.file_bytes or IMAGENET_FILE_BYTES)
+                / 3600
+            )
+            return Cost(hours, 3 * hours, images * 3 * config.data.image_size**2)
+        if kind == "score" and isinstance(study, StagedStudy):
+            # A crop costs about as much as a training image.
+            trained = plan.shapes.images * plan.sampler.last_step / plan.sampler.steps_per_epoch
+            share = forecast.held_out * study.scoring(name).settings.crops / trained
+            return Cost(*forecast.hours()).times(
+                share * plan.sampler.ranks / (self.ranks or study.gpus(name))
+            )
+        return Cost(*forecast.hours(), plan.checkpoint_bytes * plan.checkpoints_kept)
+
+
+def _cells(cost: Cost) -> list[Cell]:
+    return [float(cost.least), float(cost.most), cost.disk / GIB]
+
+
+def _reach_of_overrides(study: StagedStudy) -> Iterator[str]:
+    trained = [name for name, each in study.file.stages.items() if each.kind != "score"]
+    for typed, value in study.overrides.items():
+        if typed in study.shaping_overrides():
+            key = aim_of(typed)[1]
+            reached = [
+                name
+                for name, stage in study.file.stages.items()
+                if typed in study.keys_reaching(name)
+                and (stage.kind != "pack" or key.startswith("data"))
+                and (stage.kind == "tune" or not key.startswith("sweep."))
+                and any(key not in config.idle_keys() for config in study.configs(name))
+            ]
+            where = "every stage" if {*trained} <= {*reached} else ", ".join(reached) or "no stage"
+            yield f"{typed}={value} reaches {where}."

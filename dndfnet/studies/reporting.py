@@ -1,0 +1,359 @@
+"""The rows and pairs of a study's report."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from dndfnet.config.evaluation import EvalConfig
+from dndfnet.errors import Outage, UserError
+from dndfnet.evaluation.published import TABLE_2
+from dndfnet.evaluation.rows import Row, Tuning
+from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
+from dndfnet.evaluation.tally import MEAN
+from dndfnet.launch.evaluating import open_baseline, open_run, publish
+from dndfnet.launch.settings import eval_config
+from dndfnet.reports.cautions import listing
+from dndfnet.reports.comparison import Pair
+from dndfnet.reports.figures import curves_so_far
+from dndfnet.reports.grid import rank, varying_settings
+from dndfnet.reports.naming import called, described, marked, require_names
+from dndfnet.reports.summary import Outline, what_was_scored
+from dndfnet.reports.table import Table
+from dndfnet.runtime.distributed import Ranks
+from dndfnet.runtime.run_dir import runs_in
+from dndfnet.runtime.status import statuses_in
+from dndfnet.studies.fair import FairSweep
+from dndfnet.studies.grid import scored_checkpoint
+from dndfnet.studies.search import Search
+from dndfnet.studies.staged import StagedStudy
+from dndfnet.studies.study import Study
+from dndfnet.studies.trials import ended_runs
+
+log = logging.getLogger(__name__)
+
+_OUT_OF_REACH = (
+    "The paper's absolute errors may be out of reach: we know of no public GoogLeNet near 10.02% "
+    "at 100 pixels or without augmentation. A study can settle the difference between heads."
+)
+_OF_THE_REPORT = {"run", "out", "overwrite", "device", "wandb"}
+_MOST_OPEN_FILES = 200
+
+
+def evaluate_study(study: Study, settings: EvalConfig, ranks: Ranks) -> Path:
+    """Gives the report's folder."""
+    if isinstance(study, StagedStudy):
+        outline = _of_stages(study, settings, ranks)
+    elif isinstance(work := study.work(""), FairSweep):
+        outline = _of_a_search(work, settings, ranks)
+    else:
+        outline = _of_a_grid(study.folder, settings, ranks)
+    return ranks.on_first(lambda: publish(outline, study.folder / "eval", settings))
+
+
+def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
+    """A row for each setting among the folder's runs, each against any baseline."""
+    paths, requests, left_out = runs_in(folder), {}, []
+    for path in paths:
+        try:
+            run = open_run(
+                path, settings.checkpoint, settings, ranks, len(paths) < _MOST_OPEN_FILES
+            )
+            requests[path.name] = Request([run], settings)
+        except Outage:
+            raise
+        except UserError as error:
+            log.warning(str(error))
+            left_out.append(path.name)
+    outside = [Request(open_baseline(settings, ranks), settings)] if settings.baseline else []
+    scored, singles = score_rows([*requests.values(), *outside], ranks, paired=False), []
+    for name, each in zip([*requests, None], scored, strict=False):
+        if isinstance(each, Row):
+            singles.append(with_training_errors(each, ranks) if outside else each)
+        elif name is None:
+            raise each
+        else:
+            log.warning(str(each))
+            left_out.append(name)
+    baseline = singles.pop() if outside else None
+    if not singles:
+        raise UserError(f"No run in {folder} could be scored; see above.")
+
+    rows = _by_setting(singles, folder.name)
+    notes = [f"Some runs were not scored: {', '.join(sorted(left_out))}."] if left_out else []
+    # A baseline among the sweep's own runs stands for their setting, which is then shown once.
+    own = [n for n, row in enumerate(rows) if baseline and _digests(baseline) <= _digests(row)]
+    if baseline and not own:
+        words = {"name": "baseline", "label": "Baseline", "subject": "the baseline"}
+        rows.append(replace(baseline, facts={"is_outside": True}, **words))  # type: ignore[arg-type]
+    rows = _with_names(rows, settings.names)
+    control = rows[own[0] if own else -1] if baseline and rows[1:] else None
+    rivals = [
+        row
+        for row in rows
+        if control and row.shares_samples_with(control) and not _digests(row) & _digests(control)
+    ]
+    if baseline and control:
+        if not any(row.shares_samples_with(control) for row in rows if row is not control):
+            raise UserError(
+                "The baseline and the sweep were scored on different samples or classes, so they "
+                "cannot be paired. Give data.root=DIR and split=val to score all on one set."
+            )
+        if (seeds := len(control.runs)) > len(baseline.runs):
+            notes.append(f"The baseline is one of the settings, so all its {seeds} seeds are used.")
+    pairs = [Pair(row, control, comparisons=len(rivals)) for row in rivals if control]
+    return Outline("grid", folder.name, rows, pairs, control, bool(settings.names), notes)
+
+
+def _with_names(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
+    require_names(names, len(rows), [row.name for row in rows])
+    return [*map(called, rows, names)] or [*map(marked, rows)]
+
+
+def _digests(row: Row) -> set[tuple[str, str]]:
+    """Of the weights, and of the samples that they were scored on."""
+    return {(run.digest, of.fingerprint) for run, of in zip(row.runs, row.results, strict=True)}
+
+
+def _by_setting(singles: Sequence[Row], name: str) -> list[Row]:
+    """With their seeds, in the order of the values that tell each from the others."""
+    groups: dict[str, dict[int, Row]] = defaultdict(dict)
+    for single in singles:
+        # A second run of one seed, as on other hardware, would make the spread look smaller.
+        groups[repr(single.first.setting)].setdefault(single.first.config.seed, single)
+    rows = [Row.of([seeds[seed] for seed in sorted(seeds)]) for seeds in groups.values()]
+    keys = varying_settings([row.first.setting for row in rows])
+    rows.sort(key=lambda row: [rank(row.first.setting.get(key)) for key in keys])
+    values = [
+        {key: own[key] for key in keys if key in own} for own in (r.first.setting for r in rows)
+    ]
+    return described(
+        [replace(r, values=v, name="" if v else name) for r, v in zip(rows, values, strict=True)]
+    )
+
+
+def _of_a_search(sweep: FairSweep, settings: EvalConfig, ranks: Ranks) -> Outline:
+    """The first variant's winner against each of the others. Only they see the validation set."""
+    folder = sweep.folder
+    if settings.baseline or settings.checkpoint or settings.split == "holdout":
+        raise UserError(
+            f"{folder} is a fair sweep, which compares its own winners, at their last step "
+            "and on the validation set. Leave baseline, checkpoint and split out, or give some of "
+            "its runs as 'run=[A,B,C]' split=val."
+        )
+    if settings.temperature != 1:
+        raise UserError(
+            f"{folder} is a fair sweep, and a temperature would tune only its forest. Leave it "
+            "out, or give some of its runs as 'run=[A,B,C]'."
+        )
+
+    def winners() -> tuple[Search, list[list[Path]]]:
+        search = sweep.search()
+        if not (search and search.is_finished()):
+            unfinished = f"The sweep in {folder} has not finished. Run its training command again."
+            raise UserError(" ".join(sweep.failures()) or unfinished)
+        require_names(settings.names, len(search.plan.trials), [*search.plan.trials])
+        return search, [
+            [
+                scored_checkpoint(run, outcome, seed).path
+                for seed, (run, outcome) in search.seeds(variant).items()
+                if outcome and not outcome.failure
+            ]
+            for variant in search.plan.trials
+        ]
+
+    search, paths = ranks.on_first(winners)
+    plan, settings = search.plan, settings.model_copy(update={"split": "val"})
+    requests = [
+        Request([open_run(p, None, settings, ranks) for p in own], settings) for own in paths
+    ]
+    rows = []
+    for variant, row in zip(plan.trials, score_rows(requests, ranks, paired=True), strict=True):
+        assert isinstance(row, Row)
+        tuning = ranks.on_first(partial(_tuning, search, variant, row))
+        row = replace(row, tuning=tuning, failed_seeds=len(plan.seeds) - len(row.runs))
+        row = replace(row, values=plan.variants[variant], facts={"variant": variant})
+        rows.append(with_training_errors(row, ranks))
+    rows = described(rows)
+    if plan.are_named:
+        rows = [
+            called(replace(row, values={}), name)
+            for row, name in zip(rows, plan.trials, strict=True)
+        ]
+    ours, *rivals = rows = _with_names(rows, settings.names)
+    share, unit = ours.first.trained_with.data.holdout_share, ours.first.config.unit
+    size = f"{f'{share:.0%} of each class, up to ' if share else ''}{plan.holdout_per_class:,}"
+    return Outline(
+        "fair",
+        f"{ours.label} against {listing([each.label for each in rivals])}, equally tuned",
+        rows,
+        [Pair(ours, each, comparisons=len(rivals)) for each in rivals],
+        has_names=bool(settings.names),
+        note=f"No run was trained on the hold-out of {size} {unit} a class.",
+        facts={"holdout_per_class": plan.holdout_per_class, "holdout_share": share},
+    )
+
+
+def _tuning(search: Search, variant: str, row: Row) -> Tuning:
+    trials, winner = [], search.winner(variant)
+    for trial in search.plan.trials[variant]:
+        ended = search.outcomes[trial.name]
+        assert ended, "only a finished search is scored"
+        trials.append(
+            {"name": trial.name, "settings": trial.settings, "failure": ended.failure}
+            | {f"top{k}_error": ended.errors.get(k) for k in (1, 5)}
+            | {"log_loss": ended.log_loss, "won": trial == winner}
+        )
+    # A plan of version 1 lists only the last grid, so the folder may hold more.
+    known = {trial.name for own in search.plan.trials.values() for trial in own}
+    unlisted = [
+        name
+        for name, config in ended_runs(search.folder).items()
+        if (config.head, config.seed) == (variant, search.plan.seeds[0]) and name not in known
+    ]
+    found_the_rate = search.has_found_the_rate(variant, row.first.config.rate_key)
+    count = len(trials) + len(unlisted)
+    return Tuning(count, trials, winner.settings, search.edges(variant), found_the_rate)
+
+
+def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outline:
+    """The rows of its file, as far as they are known."""
+    file, usual = study.file, eval_config([])
+    for key, value in settings:
+        if key not in _OF_THE_REPORT and value != getattr(usual, key):
+            raise UserError(
+                f"A study scores its rows as its file says, so leave out {key}, or score one of "
+                f"its runs, as in run={study.folder / next(iter(file.rows.values())).stage}"
+            )
+    stages = [*dict.fromkeys(row.stage for row in file.rows.values())]
+    states = ranks.on_first(lambda: {name: study.state(name) for name in stages})
+    requests, found = {}, {}
+    for name in (name for name in stages if states[name] == "finished"):
+        try:
+            requests[name] = ranks.on_first(partial(study.scoring, name)).request(ranks)
+        except Outage:
+            raise
+        except UserError as error:
+            found[name] = error
+    results = found | dict(
+        zip(requests, score_rows([*requests.values()], ranks, paired=False), strict=True)
+    )
+    scored = {
+        n: with_training_errors(row, ranks) for n, row in results.items() if isinstance(row, Row)
+    }
+    faults = [
+        f"The stage {n} could not be scored. {results[n]}" for n in results if n not in scored
+    ]
+    if not ranks.is_first:
+        return Outline("study", "", [])
+
+    rows = {
+        name: _as_row(study, name, scored.get(each.stage), states[each.stage])
+        for name, each in file.rows.items()
+    }
+    pairs = []
+    for name, (ours, theirs) in file.differences.items():
+        if rows[ours].results and rows[theirs].results:
+            if rows[ours].shares_samples_with(rows[theirs]):
+                pairs.append(Pair(rows[ours], rows[theirs], name))
+            else:
+                faults.append(f"{ours} and {theirs} were scored on different samples.")
+    notes = [row.note for row in file.rows.values() if row.note]
+    trained = {}
+    for name, each in reversed(file.rows.items()):
+        if file.stages[each.stage].kind == "train" and not each.predict:
+            trained[each.stage] = name
+    logs = {trained[n]: statuses_in(study.folder / n) for n in stages if n in trained}
+    return Outline(
+        "study",
+        f"The study {study.name}",
+        [*rows.values()],
+        pairs,
+        cautions=[*faults, *_cautions(study, pairs)],
+        note=" ".join([*_not_comparable([*rows.values()]), *notes]),
+        facts={"study": study.name, "gpu_hours": study.spent(), "pilots": _pilots(study)},
+        tables=[_hours(study)],
+        pictures=[*curves_so_far(logs, next((row.k for row in scored.values()), 5))],
+    )
+
+
+def _as_row(study: StagedStudy, name: str, row: Row | None, state: str) -> Row:
+    own = study.file.rows[name]
+    facts = {
+        "stage": own.stage,
+        "state": "not scored" if state == "finished" and not row else state,
+    }
+    stage, scoring = study.file.stages[own.stage], study.scoring(own.stage)
+    wanted = sum(len(grid.configs) for grid in scoring.models)
+    models = (len(row.runs) if row else wanted) if scoring.as_ensemble else 1
+    # A published figure is for so many models and crops, and stands beside no others.
+    protocols = {(each.models, each.crops) for each in TABLE_2 if each.error == own.published}
+    is_its_protocol = not protocols or (models, scoring.settings.crops) in protocols
+    name = re.sub(r"\b\d+ models\b", f"{models} models", name) if scoring.as_ensemble else name
+    published = own.published if is_its_protocol else None
+    if not row:
+        return called(Row([], [], published=published, facts=facts), name)
+    if own.predict:
+        head = MEAN if own.predict == MEAN else [*row.result.scores.heads][-1]
+        results = [
+            r and replace(r, scores=replace(r.scores, predicts_with=head))
+            for r in (row.ensemble, *row.results)
+        ]
+        row = replace(row, ensemble=results[0], results=[*filter(None, results[1:])])
+    tuning = None
+    if stage.tuned_by and (search := study.pilot(stage.tuned_by).search()):
+        variant = study.variant(own.stage)
+        tuning = _tuning(search, variant, row) if search.scored(variant) else None
+    changes = " ".join(dict.fromkeys(study.changes(own.stage)))
+    obstacles = [f"the command changed its settings ({changes})"] if changes else []
+    failed = 0 if scoring.as_ensemble else wanted - len(row.runs)
+    row = replace(row, tuning=tuning, failed_seeds=failed, obstacles=obstacles)
+    return called(replace(row, published=published, facts=facts), name)
+
+
+def _not_comparable(rows: Sequence[Row]) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for row in rows:
+        if row.results and row.published:
+            for reason in [*what_was_scored(row)["not_comparable_because"], *row.obstacles][:1]:
+                by_reason[reason].append(row.label)
+    count = sum(bool(row.results and row.published) for row in rows)
+    for reason, labels in by_reason.items():
+        which = "This" if len(labels) == count else f"The row of {' and of '.join(labels)}"
+        yield f"{which} is not comparable with the published errors, because {reason}."
+
+
+def _cautions(study: StagedStudy, pairs: Sequence[Pair]) -> Iterator[str]:
+    for name in study.file.in_order():
+        if obstacle := study.obstacle(name):
+            yield obstacle
+        elif objection := study.objection(name):
+            yield f"The study went on, though in {name} {objection}"
+        elif study.state(name) == "halted":
+            yield study.note(name).read_text("utf-8").strip()
+        elif study.has_ended(name):
+            yield from (f"In the stage {name}, {each}" for each in study.work(name).failures())
+    for pair in pairs[1:]:
+        if pair.comparison["undertrained"]:
+            yield f"“{pair.name}” settles nothing, as one of its models is undertrained."
+    if any(row.published for row in study.file.rows.values()):
+        yield _OUT_OF_REACH
+
+
+def _pilots(study: StagedStudy) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for name in (name for name, each in study.file.stages.items() if each.kind == "tune"):
+        if (search := study.pilot(name).search()) and (winners := study.pilot(name).winners()):
+            errors = {v: {f"top{k}": e for k, e in search.mean_errors(v).items()} for v in winners}
+            found[name] = {"winners": winners, "errors": errors, "objection": study.objection(name)}
+    return found
+
+
+def _hours(study: StagedStudy) -> Table:
+    rows = [[name, study.state(name), float(study.spent(name))] for name in study.file.in_order()]
+    note = "Over all starts, with loading, scoring and saving. On CPUs, a rank counts as a GPU."
+    total = ["In all", "", float(study.spent())]
+    return Table("hours", "The hours spent", ["Stage", "State", "GPU-hours"], [*rows, total], note)  # type: ignore[list-item]

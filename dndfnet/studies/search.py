@@ -1,0 +1,197 @@
+"""sweep.json: a fair sweep's trials, and the winners that follow from their outcomes.
+
+The jobs of an array, eval.py and the status all work those out from the same files, so they agree.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from dndfnet.errors import UserError
+from dndfnet.evaluation.statistics import margin
+from dndfnet.formats import read_stored, write_stored
+from dndfnet.runtime.checkpoints import newest_header
+from dndfnet.runtime.outcome import Outcome
+from dndfnet.runtime.run_dir import RunDir
+
+PLAN_FILE = "sweep.json"
+
+
+class Trial(BaseModel):
+    name: str  # of its folder
+    settings: dict[str, Any]  # those that are tuned
+    digest: str  # of all its settings but the seed
+    is_grown: bool = False  # added because a winner lay at an edge
+
+
+class Plan(BaseModel):
+    k: int  # the lowest top-k error wins
+    seeds: list[int]  # the trials have the first
+    growth: int  # the most trials that each variant may grow by
+    is_cut_short: bool = False  # by train.max_steps, so that an edge means nothing
+    variants: dict[str, dict[str, Any]]  # the settings that set each apart
+    are_named: bool = False  # by the user, and not after those settings
+    trials: dict[str, list[Trial]]  # of each variant
+    fingerprint: str  # of the training samples
+    holdout_per_class: int
+    # What the trials are scored on, which the first versions do not say.
+    holdout_sizes: list[int] | None = None
+    holdout_fingerprint: str | None = None
+    holdout_contents: str | None = None  # the samples' digests, in hex
+
+
+@dataclass(frozen=True)
+class Search:
+    """As it stood when it was opened."""
+
+    folder: Path
+    plan: Plan
+
+    @classmethod
+    def open(cls, folder: Path) -> "Search | None":
+        """None if the folder is not that of a fair sweep."""
+        remedy = "Remove it, and run the sweep again."
+        plan = read_stored("sweep", folder / PLAN_FILE, Plan.model_validate, remedy)
+        return plan and cls(folder, plan)
+
+    def save(self) -> None:
+        write_stored("sweep", self.folder / PLAN_FILE, self.plan.model_dump(mode="json"))
+
+    def subject(self, variant: str) -> str:
+        return f"the {variant}" if self.plan.variants[variant] == {"head": variant} else variant
+
+    @cached_property
+    def outcomes(self) -> dict[str, Outcome | None]:
+        trials = (trial for own in self.plan.trials.values() for trial in own)
+        return {
+            each.name: Outcome.read(RunDir(self.folder / each.name), each.digest) for each in trials
+        }
+
+    def scored(self, variant: str) -> list[tuple[Trial, Outcome]]:
+        """The trials that learnt, best first: by error, and then by log-loss."""
+        ended = [(trial, self.outcomes[trial.name]) for trial in self.plan.trials[variant]]
+        learnt = [(trial, outcome) for trial, outcome in ended if outcome and not outcome.failure]
+        return sorted(learnt, key=lambda each: (each[1].errors[self.plan.k], each[1].log_loss))
+
+    def winner(self, variant: str) -> Trial:
+        return self.scored(variant)[0][0]
+
+    def dead_variants(self) -> list[str]:
+        """Once all the trials have ended, those of which none learnt."""
+        has_ended = all(self.outcomes.values())
+        return [each for each in self.plan.trials if has_ended and not self.scored(each)]
+
+    def edges(self, variant: str) -> dict[str, str]:
+        """The tuned numbers of which the winner has the "lowest" or the "highest"."""
+        edges = {}
+        for key, value in self.winner(variant).settings.items():
+            tried = [trial.settings.get(key) for trial in self.plan.trials[variant]]
+            numbers = [
+                each for each in tried if isinstance(each, int | float) and type(each) is not bool
+            ]
+            # No setting goes below zero.
+            if value in numbers and value and value in (min(numbers), max(numbers)):
+                edges[key] = "highest" if value == max(numbers) else "lowest"
+        return edges
+
+    def open_edges(self, variant: str) -> dict[str, str]:
+        """Those that a grid grows beyond. A whole number is a size, which would change the cost."""
+        settings = self.winner(variant).settings
+        return {k: edge for k, edge in self.edges(variant).items() if type(settings[k]) is float}
+
+    @property
+    def grown(self) -> int:
+        return sum(trial.is_grown for trial in next(iter(self.plan.trials.values())))
+
+    def needs_to_grow(self) -> bool:
+        has_room = self.grown < self.plan.growth and not self.plan.is_cut_short
+        can_grow = has_room and all(self.outcomes.values())
+        return can_grow and not self.dead_variants() and any(map(self.open_edges, self.plan.trials))
+
+    def has_winners(self) -> bool:
+        return all(self.outcomes.values()) and not (self.dead_variants() or self.needs_to_grow())
+
+    def seeds(self, variant: str) -> dict[int, tuple[RunDir, Outcome | None]]:
+        """The winner's runs. The winning trial is itself that of the first seed."""
+        (first, *others), winner = self.plan.seeds, self.winner(variant)
+        stem = winner.name.removesuffix(f"_seed-{first}")
+        names = {first: winner.name} | {seed: f"{stem}_seed-{seed}" for seed in others}
+        runs = {seed: RunDir(self.folder / name) for seed, name in names.items()}
+        return {seed: (run, Outcome.read(run, winner.digest)) for seed, run in runs.items()}
+
+    def is_finished(self) -> bool:
+        return self.has_winners() and all(
+            outcome for variant in self.plan.trials for _, outcome in self.seeds(variant).values()
+        )
+
+    def has_found_the_rate(self, variant: str, key: str) -> bool:
+        """False if the log-loss is still falling at either end of the rates that were tried."""
+        # A rate at which every trial diverged is the worst of all.
+        best = {trial.settings.get(key, 0): math.inf for trial in self.plan.trials[variant]}
+        for trial, outcome in self.scored(variant):
+            rate = trial.settings.get(key, 0)
+            best[rate] = min(best[rate], outcome.log_loss or 0)
+        losses = [best[rate] for rate in sorted(best)]
+        if len(losses) == 1:
+            return False
+        # A head that is too weak for the data is a little less noisy at each lower rate.
+        return losses[-1] > min(losses[:-1]) and losses[0] > 0.99 * min(losses[1:])
+
+    def mean_errors(self, variant: str, lowest: bool = False) -> dict[int, float]:
+        """The winner's on the hold-out, over its seeds that learnt: at the end, or on the way."""
+        ended = [each for _, each in self.seeds(variant).values() if each and each.errors]
+        errors = [(lowest and each.lowest_errors) or each.errors for each in ended]
+        return {k: float(np.mean([each[k] for each in errors])) for k in (1, 5)}
+
+    def objection(self, gate: float) -> str | None:
+        """Why longer runs with the first two winners would be wasted. Only the hold-out decides."""
+        (first, control, *_), k = self.plan.trials, self.plan.k
+        if dead := self.dead_variants():
+            return f"{self.subject(dead[0])} is dead, as none of its trials learnt."
+        sizes, ours, theirs = (
+            self._holdout_sizes(),
+            self.mean_errors(first),
+            self.mean_errors(control),
+        )
+        samples, guess = sum(sizes), 100 * (1 - max(sizes) / sum(sizes))
+        if ours[1] >= guess - margin(samples, guess):
+            return (
+                f"{self.subject(first)} is dead, as its best settings have {ours[1]:.1f}% top-1 "
+                f"error on the hold-out, and a guess has {guess:.1f}%."
+            )
+        for variant, last in ((first, ours[k]), (control, theirs[k])):
+            if last - (best := self.mean_errors(variant, lowest=True)[k]) > margin(samples, last):
+                return (
+                    f"{self.subject(variant)} got worse as it trained, even with its best "
+                    f"settings: its top-{k} error on the hold-out rose from {best:.1f}% to "
+                    f"{last:.1f}%."
+                )
+        if ours[k] > gate * theirs[k] and ours[k] - theirs[k] > margin(samples, ours[k], theirs[k]):
+            return (
+                f"{self.subject(first)} is clearly behind {self.subject(control)}, at "
+                f"{ours[k]:.1f}% top-{k} error against {theirs[k]:.1f}% on {samples:,} held-out "
+                "samples."
+            )
+        return None
+
+    def _holdout_sizes(self) -> list[int]:
+        """Where the plan does not have them, every class is taken to be large enough."""
+        if self.plan.holdout_sizes:
+            return self.plan.holdout_sizes
+        any_run = RunDir(self.folder / self.winner(next(iter(self.plan.trials))).name)
+        checkpoint = newest_header(any_run.checkpoints)
+        return [self.plan.holdout_per_class] * len(
+            checkpoint.header["classes"] if checkpoint else "ab"
+        )
+
+
+def refuse_a_sweep(path: Path) -> None:
+    """Where one run is wanted."""
+    if (search := Search.open(path)) and search.is_finished():
+        winners = " or ".join(str(path / search.winner(each).name) for each in search.plan.trials)
+        raise UserError(f"{path} is a sweep. Give one of its winners: {winners}")

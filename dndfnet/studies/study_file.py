@@ -1,0 +1,121 @@
+"""Reading a study's file, with the file that it is based on, and overrides aimed at its stages."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dndfnet.config.overrides import CONF, choices, parse, without_flags
+from dndfnet.config.run import PATH_KEYS
+from dndfnet.config.study import Stage, StudyFile
+from dndfnet.config.validation import checked
+from dndfnet.errors import UserError
+
+_MOST_BYTES = 100_000
+_AIMED_FIELDS = "seeds", "gpus", "tasks", "sbatch"
+
+
+def read_study_file(name: str, config_dir: str | None) -> tuple[Path, StudyFile]:
+    path = _find(name, Path(), config_dir)
+    content = _with_base(path, config_dir, [])
+    try:
+        if isinstance(stages := content.get("stages"), dict):
+            content["stages"] = {name: _with_likeness(stages, [name]) for name in stages}
+        return path, checked(StudyFile, content)
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from error
+
+
+def by_key(arguments: Sequence[str]) -> dict[str, str]:
+    """Each value as it was typed, but a path in full, since jobs may start elsewhere."""
+    given, paths = {}, {*PATH_KEYS, "study", "data.classes"}
+    for argument in without_flags(arguments):
+        typed, equals, value = str(argument).lstrip("+").partition("=")
+        key = aim_of(typed)[1]
+        if key in paths or not equals:
+            (override,) = parse([f"{key}{equals}{value}"], paths)
+            if isinstance(path := override.value(), str):
+                value = path if key == "study" else str(Path(path).expanduser().absolute())
+        given["study.card" if typed == "card" else typed] = value
+    return given
+
+
+def aim_of(key: str) -> tuple[str | None, str]:
+    """The stage that stages.NAME.KEY is aimed at, and the key."""
+    group, *rest = key.split(".", 2)
+    return (rest[0], rest[1]) if group == "stages" and rest[1:] else (None, key)
+
+
+def with_aimed_fields(file: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:
+    """With overrides such as stages.forest.gpus=8, which set a field of the stage itself."""
+    stages = {name: dict(stage) for name, stage in file["stages"].items()}
+    for typed, value in overrides.items():
+        name, key = aim_of(typed)
+        if typed.partition(".")[0] == "stages" and name not in stages:
+            raise UserError(
+                f"{typed} names no stage and setting. Give stages.NAME.KEY=VALUE, where NAME is "
+                f"one of {', '.join(stages)}."
+            )
+        if name and key in Stage.model_fields:
+            if key not in _AIMED_FIELDS:
+                raise UserError(f"Only the study's file can change a stage's {key}.")
+            is_text = key == "sbatch" and not value.startswith(("'", '"'))
+            stages[name][key] = value if is_text else parse([f"{key}={value}"], ())[0].value()
+    return file | {"stages": stages}
+
+
+def _find(name: str, beside: Path, config_dir: str | None) -> Path:
+    own = [Path(config_dir, "study", f"{name}.yaml")] if config_dir else []
+    for path in (*own, CONF / "study" / f"{name}.yaml", beside / Path(name).expanduser()):
+        if path.is_file():
+            return path.resolve()
+    names = ", ".join(choices("study", config_dir))
+    raise UserError(f"There is no study {name}. Give a YAML file, or one of {names}.")
+
+
+def _with_base(path: Path, config_dir: str | None, above: Sequence[Path]) -> dict[str, Any]:
+    if path in above:
+        raise UserError(f"{path} is its own base. Name another file as base.")
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(
+            f"{path} is too large for a study, which has at most {_MOST_BYTES:,} bytes."
+        )
+    try:
+        with path.open("rb") as file:  # unlike plain YAML, OmegaConf refuses a key given twice
+            content: Any = OmegaConf.to_container(OmegaConf.load(file))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is no study. {CONF / 'study/table2.yaml'} shows the form.")
+    if (base := content.pop("base", None)) is None:
+        return content
+    found = _find(str(base), path.parent, config_dir)
+    return _merged(_with_base(found, config_dir, [*above, path]), content)
+
+
+def _with_likeness(stages: dict[str, Any], chain: list[str]) -> Any:
+    stage = stages[chain[-1]]
+    if not isinstance(stage, dict) or "like" not in stage:
+        return stage
+    if (other := str(stage["like"])) in chain:
+        raise UserError(f"these stages are like each other in a cycle: {' → '.join(chain)}.")
+    if other not in stages:
+        raise UserError(f"stages.{chain[-1]}.like names {other}, which is no stage.")
+    return _merged(_with_likeness(stages, [*chain, other]), stage | {"like": None})
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    merged = dict(base)
+    for key, value in changes.items():
+        if value is None:
+            merged.pop(key, None)
+        elif key in ("settings", "scoring") and isinstance(value, str):
+            merged[key] = f"{base.get(key, '')} {value}".strip()
+        else:
+            merged[key] = _merged(base.get(key), value)
+    return merged

@@ -1,0 +1,263 @@
+"""From the overrides of `sweep=fair` to its variants, each with a grid of the same size."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hydra.core.override_parser.types import Override
+
+from dndfnet.config.evaluation import MAX_RUNS as MAX_SEEDS
+from dndfnet.config.run import Config, as_typed, flatten, is_operational
+from dndfnet.config.study import ONE_VALUE, FairConfig
+from dndfnet.errors import UserError
+from dndfnet.launch.run_names import folder_name
+from dndfnet.launch.settings import group_settings, with_inherited
+from dndfnet.runtime.run_dir import RunDir
+from dndfnet.studies.grid import (
+    MAX_RUNS,
+    TOO_MANY,
+    Axes,
+    Combination,
+    combinations,
+    distinct,
+    fixed_and_swept,
+    with_values,
+)
+from dndfnet.studies.search import Search
+
+_USUAL_HEADS = ["forest", "softmax"]  # the last is the control of a variant that is given alone
+_NAMED = "sweep.variants."
+
+
+@dataclass(frozen=True)
+class Variant:
+    values: dict[str, Any]  # the settings that set it apart
+    own: list[Override]  # a named variant's, which its name stands for in those of its folders
+    axes: Axes  # what is tuned, after any settings that name it
+    prefix: str = ""
+
+
+@dataclass(frozen=True)
+class Variants:
+    """The first is set against each of the others."""
+
+    settings: FairConfig
+    sets_growth: bool  # or else a sweep that has begun keeps its own
+    seeds: list[int]  # the trials have the first
+    values: dict[str, dict[str, Any]]
+    are_named: bool
+    grids: dict[str, list[Combination]]
+
+    @classmethod
+    def of(cls, arguments: Sequence[str]) -> "Variants":
+        settings, named, others = _own_settings(arguments)
+        fixed, axes = fixed_and_swept(others)
+        if len(listed_seeds := axes.pop("seed", [])) > MAX_SEEDS:
+            raise UserError(f"sweep=fair takes at most {MAX_SEEDS} seeds. List fewer.")
+        if named:
+            variants = _named(named, fixed, axes)
+        else:
+            variants = _cells(fixed, axes, settings.compare)
+            fixed = [each for each in fixed if each.key_or_group != "head"]
+        # Other variants are another sweep, with a default folder of its own.
+        is_usual = sorted(variants) == _USUAL_HEADS and not named
+        kind = "fair" if is_usual else folder_name(["fair", *sorted(variants)])
+
+        def grid(variant: Variant, axes: Axes) -> list[Combination]:
+            return distinct(fixed, combinations(axes), kind, variant.own, variant.prefix)
+
+        usual = {
+            name: grid(each, {k: v for k, v in each.axes.items() if k in each.values})[0]
+            for name, each in variants.items()
+        }
+        for key in axes.keys() | {key for each in variants.values() for key in each.axes}:
+            _require_tunable(key, [each.config for each in usual.values()])
+        kept = _kept_settings(usual, variants)
+        centres = {name: with_values(each.config, kept[name]) for name, each in usual.items()}
+        own = {
+            name: {k: v for k, v in each.axes.items() if not centres[name].is_of_another_head(k)}
+            for name, each in variants.items()
+        }
+        if any(
+            math.prod(map(len, each.values())) > _most(own, centres, settings)
+            for each in own.values()
+        ):
+            raise UserError(TOO_MANY)  # before any is composed, which takes a while
+        sizes = {name: len(grid(variants[name], own[name])) for name in variants}
+        rates, seeds = (
+            _rates(centres, own, sizes, settings),
+            _seeds(fixed, listed_seeds, settings.seeds),
+        )
+        grids = {
+            name: [
+                replace(each, config=with_values(each.config, kept[name]))
+                for each in grid(variant, own[name] | rates[name] | {"seed": [f"seed={seeds[0]}"]})
+            ]
+            for name, variant in variants.items()
+        }
+        sets_growth = any(str(each).lstrip("+").startswith("sweep.growth=") for each in arguments)
+        values = {name: each.values for name, each in variants.items()}
+        return cls(settings, sets_growth, seeds, values, bool(named), grids)
+
+    @property
+    def config(self) -> Config:
+        """What the trials share. Its run_dir is the sweep's folder."""
+        return next(iter(self.grids.values()))[0].config
+
+
+def _own_settings(arguments: Sequence[str]) -> tuple[FairConfig, dict[str, str], list[str]]:
+    """The sweep's settings, its named variants, and the other overrides."""
+    named, rest = {}, []
+    for argument in arguments:
+        key, _, value = argument.lstrip("+").partition("=")
+        if key.startswith(_NAMED):
+            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+            named[key.removeprefix(_NAMED)] = value[1:-1] if is_quoted else value
+        else:
+            rest.append(argument)
+    settings, kind, others = group_settings(FairConfig, "sweep", rest)
+    if kind != "fair":
+        wrong = f"sweep={kind} is not possible" if kind else "The sweep.* settings need a sweep"
+        raise UserError(f"{wrong}. Give sweep=fair.")
+    if settings.variants:
+        raise UserError(f"Give each variant by itself, as in {_NAMED}soft='forest.max_norm=1'.")
+    return settings, named, others
+
+
+def _named(named: dict[str, str], fixed: list[Override], axes: Axes) -> dict[str, Variant]:
+    if len(named) < 2:
+        raise UserError(f"sweep=fair compares two or more variants. Add one, as in {_NAMED}stock=")
+    if "head" in axes:
+        raise UserError("With named variants, give each its head, and not a list of heads to all.")
+    variants = {}
+    for name, text in named.items():
+        if not (name.isidentifier() and name.isascii()):
+            raise UserError(f"A variant cannot be called {name!r}. Give one word.")
+        try:
+            own, swept = fixed_and_swept(shlex.split(text))
+        except ValueError as error:
+            raise UserError(f"Cannot read {_NAMED}{name}: {error}.") from error
+        keys = {each.key_or_group for each in own}
+        for key in keys | swept.keys():
+            if key in (*ONE_VALUE, "seed", "cluster") or is_operational(key):
+                raise UserError(f"All variants must share {key}. Take it out of {_NAMED}{name}.")
+        shared = {key: values for key, values in axes.items() if key not in keys}
+        config = distinct(fixed, [[]], own=own)[0].config
+        values = {key: flatten(config.model_dump(mode="json")).get(key) for key in sorted(keys)}
+        variants[name] = Variant({"head": config.head} | values, own, shared | swept, name)
+    return variants
+
+
+def _cells(fixed: list[Override], axes: Axes, compared: Sequence[str] | None) -> dict[str, Variant]:
+    """One for each head, and for each combination of the `compared` settings that it has."""
+    given = [str(each.input_line) for each in fixed if each.key_or_group == "head"]
+    heads = axes.pop("head", given) or [f"head={each}" for each in _USUAL_HEADS]
+    if compared is None:  # one head's lists can only be meant to be compared
+        compared = [key for key in axes if given and not key.endswith(".lr_multiplier")]
+    if missing := [key for key in compared if key not in (*axes, "head")]:
+        raise UserError(f"sweep.compare names {missing[0]}, so give it several values.")
+    sides = {"head": heads} | {key: axes[key] for key in compared if key != "head"}
+    others = [each for each in fixed if each.key_or_group != "head"]
+    cells = distinct(others, combinations(sides))
+    if len(cells) == 1:
+        cells = distinct(others, combinations(sides | {"head": [*heads, "head=softmax"]}))
+    if len(cells) == 1:
+        raise UserError("sweep=fair compares two or more different heads. Give them as head=A,B.")
+    variants = {}
+    for cell in cells:
+        effective = cell.config.effective()
+        chosen = {o.key_or_group: [str(o.input_line)] for o in cell.chosen}
+        values = {key: effective[key] for key in chosen if key in effective}
+        tuned = {key: each for key, each in axes.items() if key not in chosen}
+        traits = (f"{key}={as_typed(value)}" for key, value in values.items() if key != "head")
+        name = " ".join([cell.config.head, *traits])
+        variants[name] = Variant(values, [], {key: chosen[key] for key in values} | tuned)
+    return variants
+
+
+def _require_tunable(key: str, configs: Sequence[Config]) -> None:
+    if key in ONE_VALUE or key == "cluster" or is_operational(key):
+        raise UserError(f"sweep=fair cannot tune {key}. Give it one value.")
+    if all(config.is_of_another_head(key) for config in configs):
+        heads = " or the ".join(dict.fromkeys(config.head for config in configs))
+        raise UserError(f"{key} is not of the {heads}. Leave it out.")
+
+
+def _seeds(fixed: list[Override], listed: list[str], count: int) -> list[int]:
+    def seed(*chosen: str) -> int:
+        return distinct(fixed, [chosen])[0].config.seed
+
+    first = seed()
+    listed = listed or [f"seed={first + number}" for number in range(count)]
+    # Composing each one refuses a seed that is out of range now, and not after the trials.
+    if len(seeds := list(dict.fromkeys(map(seed, listed)))) < 2:
+        raise UserError("sweep=fair needs at least two different seeds.")
+    return seeds
+
+
+def _kept_settings(
+    usual: dict[str, Combination], variants: dict[str, Variant]
+) -> dict[str, dict[str, Any]]:
+    """A sweep that has begun keeps its settings as a run does, also for its later trials."""
+    kept: dict[str, Any] = {}
+    folder = Path(next(iter(usual.values())).config.run_dir)
+    trials = search.plan.trials if (search := Search.open(folder)) else {}
+    for name, each in usual.items():
+        runs = (RunDir(folder / trial.name) for trial in trials.get(name, ()))
+        if run := next(filter(RunDir.has_trained, runs), None):
+            values = flatten(nested := each.config.model_dump(mode="json"))
+            continued = with_inherited(
+                nested | {"run_dir": str(run.path)}, each.fixed + each.chosen
+            )
+            own = flatten(continued.model_dump(mode="json"))
+            if own["train.epochs"] != values["train.epochs"]:  # this trial may have been extended
+                own["train.epochs"] = run.lengths()[0]
+            # The centre of a head's rates is in the trials of the other.
+            left_out = {"run_dir", "head", "seed", each.config.rate_key, *variants[name].axes}
+            kept |= {key: own[key] for key in own.keys() - left_out if own[key] != values.get(key)}
+    return {
+        name: {key: kept[key] for key in kept.keys() - {*each.values, *each.axes}}
+        for name, each in variants.items()
+    }
+
+
+def _most(axes: dict[str, Axes], centres: dict[str, Config], settings: FairConfig) -> float:
+    """Of one variant's combinations, before its rates."""
+    is_listed = any(centres[name].rate_key in own for name, own in axes.items())
+    return MAX_RUNS // len(axes) / (1 if is_listed else settings.rates)
+
+
+def _rates(
+    centres: dict[str, Config], axes: dict[str, Axes], sizes: dict[str, int], settings: FairConfig
+) -> dict[str, Axes]:
+    """For each variant that lists none, as many as make the trials equal."""
+    listed = [name for name, config in centres.items() if config.rate_key in axes[name]]
+    trials = sizes[listed[0]] if listed else math.lcm(*sizes.values()) * settings.rates
+    if trials > MAX_RUNS // len(centres):
+        raise UserError(TOO_MANY)
+    found: dict[str, Axes] = {}
+    for name, config in centres.items():
+        (count, left), key = divmod(trials, sizes[name]), config.rate_key
+        if left or (name in listed and count != 1):
+            counts = " and ".join(f"{size} for the {each}" for each, size in sizes.items())
+            raise UserError(
+                f"A fair sweep gives all sides equally many trials, and these lists make {counts}."
+                " Make them equal, or list no lr_multiplier and let the sweep choose the rates."
+            )
+        rates = _around(config.result_settings()[key], count, settings)
+        found[name] = {} if name in listed else {key: [f"{key}={rate}" for rate in rates]}
+    return found
+
+
+def _around(centre: float, count: int, settings: FairConfig) -> list[float]:
+    """More than `settings.rates` values lie closer together, over the same range."""
+    reach = settings.ratio ** (min(count - 1, max(settings.rates - 1, 1)) / 2)
+    rates = np.geomspace(centre / reach, centre * reach, count).tolist()
+    for digits in range(3, 17):
+        if len(set(rounded := [float(f"{rate:.{digits}g}") for rate in rates])) == count:
+            break
+    return rounded

@@ -1,0 +1,71 @@
+"""What a budget buys, and what the plan says."""
+
+import re
+import shlex
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dndfnet.studies.budget import Budget, Cost
+from dndfnet.studies.staged import StagedStudy
+from tests.helpers import command, succeed
+
+
+@cache
+def table2():
+    return StagedStudy.of(["study=table2", "run_dir=/nowhere"])
+
+
+@given(
+    hours=st.floats(0.1, 30_000),
+    costs=st.lists(st.floats(0.01, 300), min_size=9, max_size=9),
+    end=st.sampled_from(["least", "most"]),
+)
+@settings(derandomize=True, deadline=None, max_examples=60)
+def test_no_budget_pays_for_half_of_a_pair_or_for_other_rows_before_it(hours, costs, end):
+    study = table2()
+    of_stage = dict(zip(study.file.stages, costs, strict=True))
+    budget = Budget(study, lambda name, _: Cost(of_stage[name], 3 * of_stage[name]))
+    budget.left = hours
+    paid = budget.paid(end)
+    assert ("forest" in paid) == ("control" in paid) == bool(paid)
+    assert not paid or getattr(budget.gpu_hours(*paid), end) <= hours * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("hours", [20, 200, 2000, 20000])
+def test_a_plan_buys_a_verdict_or_says_what_would(hours):
+    plan = ["study=table2", "card=a100", f"study.gpu_hours={hours}"]
+    said = command("plan", *plan).output
+    if "The budget buys the verdict:" not in said:
+        assert "not comparable with the paper" in said
+        offered = shlex.split(re.search(r"add these overrides:\n(.*)", said)[1])
+        assert "The budget buys the verdict:" in succeed("plan", *plan, *offered)
+
+
+def test_the_plan_has_what_an_application_asks_for():
+    given = "card=h100", "study.gpus=64", "study.gpus_per_node=8", "train.epochs=300"
+    said = succeed("plan", "study=table2", *given)
+    assert re.search(r"forest +3 +8 +64 +384 +216 +\d+:00:00 +tf32", said)
+    assert "baseline, ten_crops, bvlc and seven_models take one GPU each" in said
+    assert "hours on the clock" in said
+    assert "train.epochs=300 reaches forest, control, seeds." in said
+
+
+@pytest.mark.parametrize(
+    ("given", "precision"),
+    [("card=v100", "float32"), ("device=cpu", "float32"), ("precision=bfloat16", "bfloat16")],
+)
+def test_every_row_has_one_precision_and_the_card_has_it(given, precision):
+    study = StagedStudy.of(["study=table2", given])
+    assert {study.configs(row.stage)[0].precision for row in study.file.rows.values()} == {
+        precision
+    }
+
+
+def test_the_pilots_trees_have_as_many_turns_as_the_real_ones():
+    for name, images in (("pilot", 25 * 1181), ("forest", 1_281_167)):
+        config = table2().configs(name)[0]
+        steps = config.train.epochs * -(-images // config.train.batch_size)
+        assert config.forest.steps_a_tree(steps) == pytest.approx(1300, abs=1)
