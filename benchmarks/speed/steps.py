@@ -76,10 +76,13 @@ def all_trees_step(bench: Bench) -> Race:
     return race(bench, 3, {OURS: modern(), SOFTMAX: modern("head=softmax")})
 
 
-def paper_step(bench: Bench) -> Race:
-    paper = partial(_step, bench, *LATER_STEP, f"train.batch_size={16 * bench.batch}")
+def paper_step(bench: Bench, has_room: bool = False) -> Race:
+    """With room, all activations are kept. At 9 MB an image, the batch must then be smaller."""
+    batch = (5 if has_room else 16) * bench.batch
+    paper = partial(_step, bench, *LATER_STEP, f"train.batch_size={batch}")
     one_pass = paper("head=softmax", "network.standardize_features=false")
-    return race(bench, 2, {OURS: paper(), SOFTMAX: one_pass})
+    ours = paper(f"train.kept_samples={batch if has_room else 0}")
+    return race(bench, 2, {OURS: ours, SOFTMAX: one_pass})
 
 
 def stored_step(bench: Bench) -> Race:

@@ -63,7 +63,14 @@ RATIOS = {
         "A step at 224 pixels, one tree a forest", steps.one_tree_step, {SOFTMAX: 1.1}
     ),
     "step-all": Event("A step at 224 pixels, all 30 trees", steps.all_trees_step, {SOFTMAX: 1.5}),
-    "step-paper": Event("The paper's two-pass step, batch 4,096", steps.paper_step, {SOFTMAX: 1.5}),
+    "step-paper": Event(
+        "The paper's two-pass step, batch 4,096", steps.paper_step, {SOFTMAX: 1.35}
+    ),
+    "step-roomy": Event(
+        "The paper's step with all activations kept, batch 1,280",
+        partial(steps.paper_step, has_room=True),
+        {SOFTMAX: 1.15},
+    ),
     **{
         f"scoring-{unit}": Event(
             f"Evaluating 30 trees, inputs per {unit}",

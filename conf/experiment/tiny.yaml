@@ -1,6 +1,6 @@
 # @package _global_
-# Our recipe, sized for 64-pixel Tiny ImageNet on a CPU: for each head, the best trial of the
-# search in docs/results/trials.csv, trained for longer. The rest is the defaults.
+# Our recipe, sized for 64-pixel Tiny ImageNet on a CPU: for each head, the best of six trials
+# on a hold-out, trained for longer. The rest is the defaults.
 experiment: tiny
 data:
   image_size: 64

@@ -10,13 +10,14 @@
   dndfnet-train study=table2 data.root=DIR        all of table 2; study=miniature does it on a CPU
 
 Arguments are Hydra overrides. Experiments: demo, tiny, modern, paper, baseline, bvlc, probe,
-letter and mnist.
+finetune, letter and mnist.
 
   --cfg        print every setting with its value, and stop
   --check      make every start-up check, time a few real steps, print the run's hours, and stop
   --multirun   train each combination of values such as forest.depth=6,8, one after another
-  sweep=fair   tune two heads equally on a hold-out, and train each winner over three seeds;
-               they are the forest and the softmax, or those of head=A,B
+  sweep=fair   tune several sides equally on a hold-out, and train each winner over three seeds;
+               they are the forest and the softmax, those of head=A,B, or with one head the values
+               of its lists, as in head=forest forest.depth=6,8
   --part=I/N   with --multirun, take only every N-th combination, starting at number I from 0
   --stage=NAME only this stage of a study that has begun, as slurm/reproduce.sh's jobs do
   --config-dir DIR   also look in DIR/experiment/ and DIR/study/

@@ -74,7 +74,7 @@ class OverSeeds:
     def detectable(self) -> float:
         """The true difference that would be found about four times in five, given this spread."""
         half = (self.interval[1] - self.interval[0]) / 2
-        return half * float(1 + stats.norm.ppf(_POWER) / stats.norm.ppf(1 - _CHANCE / 2))
+        return min(half * float(1 + stats.norm.ppf(_POWER) / stats.norm.ppf(1 - _CHANCE / 2)), 100)
 
 
 def over_seeds(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> OverSeeds:
@@ -91,8 +91,12 @@ def over_seeds(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> Ov
         by_seed = welch_interval(100 * ours.mean(1), 100 * theirs.mean(1), chance)
     gap = by_sample.difference
     below, above = np.hypot(np.subtract(by_sample.interval, gap), np.subtract(by_seed or gap, gap))
-    interval = max(float(gap - below), -100.0), min(float(gap + above), 100.0)
-    return OverSeeds(gap, by_seed, by_sample.interval, interval)
+    interval = _possible(gap - below, gap + above)
+    return OverSeeds(gap, by_seed and _possible(*by_seed), by_sample.interval, interval)
+
+
+def _possible(low: float, high: float) -> tuple[float, float]:
+    return max(float(low), -100.0), min(float(high), 100.0)
 
 
 def spread(errors: ArrayLike) -> tuple[float, float]:

@@ -188,8 +188,11 @@ class ForestHead(VotingHead):
         splits = self.trees[0].splits
         trees, entries = len(self.trees), self.forest.classes * 2**self.forest.depth
         weights = splits.weight.numel()
+        own = sum(
+            p.numel() for name, p in self.named_parameters() if not name.startswith("forest.")
+        )
         return Cost(
-            trees * (weights + len(splits.bias)), trees * entries, trees * (weights + entries)
+            trees * (weights + len(splits.bias)) + own, trees * entries, trees * (weights + entries)
         )
 
 

@@ -4,6 +4,7 @@ They are tried on copies, with random samples, so the run's own weights and draw
 """
 
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from dndfnet.models.heads import Head, build_head
 from dndfnet.models.network import Network, build_backbone
 
 _SAMPLES, _IMAGES, _DEPTH = 16, 2, 8
+_OPEN_METHODS = "split_logits", "penalty", "leaf_rule"
 
 
 def check_plugins(config: Config, network: Network, classes: int) -> None:
@@ -40,6 +42,7 @@ def _check_head(config: Config, width: int, classes: int) -> None:
     config = config.model_copy(update={"forest": small})
     head, what = build_head(config, width, classes), f"The head {config.head}"
     if isinstance(head, ForestHead):
+        _check_names(head, what)
         _check_methods(head, config, what)
     for name, tree in head.named_modules():
         if isinstance(tree, Tree) and tree.trained_leaves is None and tree not in head.trees:
@@ -62,6 +65,23 @@ def _check_head(config: Config, width: int, classes: int) -> None:
         )
 
 
+def _check_names(head: ForestHead, what: str) -> None:
+    """An idea that is never called would be reported as a tie with the stock forest."""
+    for name in filter(head.changes, ("forward", "members", "probabilities")):
+        raise UserError(
+            f"{what} overrides {name}, which training does not call. Put the change in one of "
+            f"{', '.join(_OPEN_METHODS)}."
+        )
+    own = [name for name in {*dir(type(head))} - {*dir(ForestHead)} if not name.startswith("_")]
+    for method in (each for each in _OPEN_METHODS if not head.changes(each)):
+        for name in get_close_matches(method, own, cutoff=0.7):
+            if callable(getattr(type(head), name)):
+                raise UserError(
+                    f"{what} has a method {name}, which dndfnet never calls. Did you mean "
+                    f"{method}? If it is a helper, begin its name with an underscore."
+                )
+
+
 def _check_methods(head: ForestHead, config: Config, what: str) -> None:
     head.reach(0.5)
     (tree,), leaves = head.trees, 2**head.depth
@@ -74,15 +94,22 @@ def _check_methods(head: ForestHead, config: Config, what: str) -> None:
             f"{what}'s split_logits must change each logit by itself, as it is also given only a "
             "few samples and nodes. Use `nodes` to tell the splits apart, and draw nothing."
         )
-    penalty = head.penalty(tree, torch.full((leaves,), 1 / leaves, requires_grad=True))
+    penalty = head.penalty(tree, torch.randn(leaves).softmax(0).requires_grad_())
     if head.has_a_penalty and not (isinstance(penalty, Tensor) and penalty.numel() == 1):
         raise UserError(f"{what}'s penalty must be one number, as a tensor.")
+    if not penalty.requires_grad and penalty != 0:
+        raise UserError(
+            f"{what}'s penalty has no gradient, so it would change nothing. Compute it from "
+            "`routing` or the tree's weights in torch, without item(), detach() or numpy."
+        )
     counts = torch.rand(leaves, len(tree.leaves)) * (torch.arange(leaves) > 0)[:, None]
     weights = head.leaf_rule(counts.clone())
-    if not (isinstance(weights, Tensor) and weights.shape == counts.shape and weights.min() >= 0):
+    if not (isinstance(weights, Tensor) and weights.shape == counts.shape):
+        raise UserError(f"{what}'s leaf_rule must give a tensor of [leaves, classes], as it gets.")
+    if not weights.min() >= 0:
         raise UserError(
-            f"{what}'s leaf_rule must give [leaves, classes] numbers, none of them negative or "
-            "NaN, also for a leaf whose counts are all zero."
+            f"{what}'s leaf_rule gives a number that is negative or NaN. It must give none, also "
+            "for a leaf whose counts are all zero."
         )
     if head.changes("leaf_rule") and config.forest.leaf_schedule == "gradient":
         raise UserError(

@@ -42,6 +42,8 @@ def search_figure(rows: Sequence[Row], k: int) -> Picture:
             axes.plot(rate, best, "o", color=look["color"], markersize=9, mfc="none")
         axes.set(xscale="log", xlabel="Learning-rate multiplier of the head")
         axes.set(ylabel=f"Top-{k} error on the hold-out (%)")
+        low, high = axes.get_xlim()
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
         axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(NullFormatter())
         add_legend(figure)

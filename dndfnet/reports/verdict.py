@@ -79,6 +79,12 @@ def _against_several(pairs: Sequence[Pair]) -> Verdict:
         f"{', and '.join(clauses)}{_power(pairs)}{on_unequal_classes(ours, *rivals)}"
     )
     cautions = [caution for pair in pairs for caution in pair.comparison["cautions"]]
+    if (best := min(ours, *rivals, key=lambda row: row.spread(ours.k)[0])) is not ours:
+        cautions.insert(
+            0,
+            f"The lowest mean error is that of {best.subject}. Each side is tested only against "
+            "the first, so list another first to test against that one.",
+        )
     return Verdict(sentence(_effort([ours, *rivals]) + words), cautions, [p.gap() for p in pairs])
 
 
@@ -98,6 +104,8 @@ def _power(pairs: Sequence[Pair]) -> str:
     sizes = sorted(filter(None, (pair.detectable for pair in pairs)))
     if len(sizes) < len(pairs):
         return ""
+    if sizes[-1] >= 100:
+        return "; these seeds are too few to be sure of showing any difference, so add more"
     points = " to ".join(dict.fromkeys(f"{size:.1f}" for size in (sizes[0], sizes[-1])))
     return f"; these seeds would usually have shown a true difference of {points} points"
 

@@ -214,7 +214,9 @@ class FairSweep(Work):
                 "another hold-out. Give their data, or choose another run_dir."
             )
         require_as_wanted([config for own in trials.values() for config in own], as_recorded=True)
-        grown = {t.name for own in (was.trials.values() if was else ()) for t in own if t.is_grown}
+        # With a new side, the grids may grow anew, so that its edges are searched too.
+        kept = was.trials.values() if was and was.variants == variants.values else ()
+        grown = {trial.name for own in kept for trial in own if trial.is_grown}
         growth = variants.settings.growth if variants.sets_growth or not was else was.growth
         plan = Plan(
             k=benchmark_of(variants.config).deciding_k(len(samples.classes)),

@@ -11,7 +11,7 @@ from tempfile import gettempdir
 from typing import NamedTuple
 
 from dndfnet.config.cards import CARDS, Card
-from dndfnet.config.run import Config
+from dndfnet.config.run import Config, differences
 from dndfnet.planning.forecast import Forecast
 from dndfnet.planning.shapes import GIB
 from dndfnet.planning.timing import IMAGENET_FILE_BYTES, loading_rate
@@ -102,7 +102,7 @@ class Planner:
         if study.settings.gpu_hours and study.file.pair and {*study.file.pair} <= paid.keys():
             parts.append(self._what_buys_a_verdict(budget))
         if isinstance(study, StagedStudy):
-            parts += _reach_of_overrides(study)
+            parts += [*_reach_of_overrides(study), *_about_the_verdict(study)]
         return "\n".join(parts)
 
     def _jobs(self, budget: Budget) -> Table:
@@ -143,7 +143,7 @@ class Planner:
         rows: list[list[Cell]] = []
         for name, hours in budget.hours.items():
             cost = budget.gpu_hours(name)
-            answer = "yes" if name in sure else "if the card is fast" if name in paid else "no"
+            answer = "yes" if name in sure else "at the low estimate" if name in paid else "no"
             answer = "done" if name in budget.ended else answer if study.settings.gpu_hours else ""
             runs = sum(each.is_certain for each in study.work(name).planned())
             clock = hours.times(1 / (1 if self.ranks else study.file.stages[name].jobs)).spelt()
@@ -175,8 +175,8 @@ class Planner:
             return f"The budget buys the verdict: {needs}"
         if needed.least <= budget.left:
             words = (
-                f"The budget buys the verdict only if the card is fast: {needs} Each stage starts "
-                "only if the speed that has been measured by then pays for both."
+                f"The budget buys the verdict only at the low end of the estimate: {needs} Each "
+                "stage starts only if the speed that has been measured by then pays for both."
             )
         else:
             words = f"study.gpu_hours={limit:g} buys no verdict: {needs}"
@@ -265,3 +265,16 @@ def _reach_of_overrides(study: StagedStudy) -> Iterator[str]:
             ]
             where = "every stage" if {*trained} <= {*reached} else ", ".join(reached) or "no stage"
             yield f"{typed}={value} reaches {where}."
+
+
+def _about_the_verdict(study: StagedStudy) -> Iterator[str]:
+    pair = study.file.pair
+    given = {key for name in pair for key in study.reaching(name)} - {"head", "seed"}
+    configs = [study.configs(name)[0] for name in pair]
+    if unequal := configs[1:] and sorted(given & differences(*configs).keys()):
+        yield (
+            f"The stages {listing(pair)} now differ in {listing(unequal)}, so the verdict would "
+            "not be on the heads alone. An override that names no stage changes both."
+        )
+    if any(map(study.changes, pair)) and any(row.published for row in study.file.rows.values()):
+        yield "With these overrides, the errors are not comparable with the paper's."

@@ -61,7 +61,8 @@ def run_study(study: Study, ranks: Ranks, stop: Event, part: slice = WHOLE) -> b
             failures.append(str(error))
     if ranks.any(stop.is_set())[0] and _owes_a_report(study, ranks):
         return False
-    _conclude(study, ranks)
+    if isinstance(study, StagedStudy) or not failures:  # or it would be the last command's report
+        _conclude(study, ranks)
     if failures:
         raise UserError("\n".join(failures))
     return True

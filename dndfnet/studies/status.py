@@ -1,6 +1,7 @@
 """What dndfnet-status says of a run, a sweep or a study."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def overview(folder: Path) -> str:
         return "\n".join(_of_a_study(study))
     if runs := statuses_in(folder):
         row = _row(folder.resolve().name, runs[0].state, runs, runs[0].gpu_hours)
-        return "\n".join([_table([row]), *_remarks(runs[0], folder)])
+        return "\n".join([_table([row]), *_remarks(runs[0])])
     if trials := [*folder.glob("trials.jsonl"), *sorted(folder.glob("?" * 12 + ".json"))]:
         return _of_stored_trials(trials)
     raise UserError(
@@ -54,7 +55,12 @@ def _of_a_study(study: Study) -> Iterator[str]:
             rows += [
                 _row(indent + f.name, "waiting", [], None) for f in sorted(filter(None, waiting))
             ]
-        remarks += [line for run in runs for line in _remarks(run, study.folder)]
+        of_runs = defaultdict(list)
+        for run in runs:
+            for remark in _remarks(run):
+                of_runs[remark].append(run.folder.relative_to(study.folder))
+        for remark, (first, *more) in of_runs.items():
+            remarks.append(f"{first}{f' and {len(more)} more' * bool(more)}: {remark}")
         said = [
             *([] if runs else read_journal(work.folder).get("warnings", [])),
             study.obstacle(name),
@@ -107,11 +113,10 @@ def _row(name: str, state: str, runs: Sequence[Status], spent: float | None) -> 
     return [name, state, f"{run.step:,} of {run.last_step:,}", left, spent, epoch, *errors]
 
 
-def _remarks(run: Status, within: Path) -> Iterator[str]:
-    name = f"{run.folder.relative_to(within)}: " if run.folder != within else ""
+def _remarks(run: Status) -> Iterator[str]:
     if curve := waypoints(run.config, run.steps_per_epoch, "held_out_top5_error"):
         now = run.scores.get("epoch", 0)
         before, after = [e for e in curve if e <= now][-1:], [e for e in curve if e > now][:1]
         near = " and ".join(f"{curve[epoch]:g}% at epoch {epoch}" for epoch in before + after)
-        yield f"{name}By eye, the paper's figure 5 has a top-5 error of {near}."
-    yield from (f"{name}{warning}" for warning in run.warnings)
+        yield f"By eye, the paper's figure 5 has a top-5 error of {near}."
+    yield from run.warnings

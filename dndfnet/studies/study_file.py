@@ -52,6 +52,7 @@ def aim_of(key: str) -> tuple[str | None, str]:
 def with_aimed_fields(file: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:
     """With overrides such as stages.forest.gpus=8, which set a field of the stage itself."""
     stages = {name: dict(stage) for name, stage in file["stages"].items()}
+    declared = checked(StudyFile, file).stages
     for typed, value in overrides.items():
         name, key = aim_of(typed)
         if typed.partition(".")[0] == "stages" and name not in stages:
@@ -63,7 +64,12 @@ def with_aimed_fields(file: dict[str, Any], overrides: Mapping[str, str]) -> dic
             if key not in _AIMED_FIELDS:
                 raise UserError(f"Only the study's file can change a stage's {key}.")
             is_text = key == "sbatch" and not value.startswith(("'", '"'))
-            stages[name][key] = value if is_text else parse([f"{key}={value}"], ())[0].value()
+            field = value if is_text else parse([f"{key}={value}"], ())[0].value()
+            stages[name][key] = field
+            for other in stages if key in ("gpus", "sbatch") else ():
+                is_its_own = f"stages.{other}.{key}" in overrides
+                if declared[other].is_more_seeds_of(declared[name]) and not is_its_own:
+                    stages[other][key] = field
     return file | {"stages": stages}
 
 

@@ -29,11 +29,12 @@ def trials_of(variants: Variants, holdout: Mapping[str, Any]) -> Trials:
     folder = Path(variants.config.run_dir)
     begun = ended_runs(folder)  # first, since another job saves its plan before any trial
     stored = Search.open(folder) if begun else None
-    if stored and stored.plan.variants != variants.values:
-        sides = " and ".join(map(stored.subject, stored.plan.variants))
-        raise UserError(
-            f"{folder} compares {sides}, as they were first given. Choose another run_dir."
-        )
+    for name, values in stored.plan.variants.items() if stored else ():
+        if stored and variants.values.get(name) != values:
+            raise UserError(
+                f"The sweep in {folder} has {stored.subject(name)} as a side, which this command "
+                "leaves out or changes. A sweep can only gain sides, so choose another run_dir."
+            )
     width = next((config.backbone.inputs for config in begun.values()), None)
     given = parse([f"{key}={value}" for key, value in holdout.items()], ())
     trials = {}
@@ -111,7 +112,7 @@ def _earlier(
     variant: str, usual: Config, begun: Mapping[str, Config], plan: Plan | None
 ) -> Iterator[Config]:
     """With the seed of `usual`. The plan also knows those that were removed."""
-    planned = {each.name: each for each in plan.trials[variant]} if plan else {}
+    planned = {each.name: each for each in plan.trials.get(variant, ())} if plan else {}
     unplanned = []
     if not plan or all(values == {"head": name} for name, values in plan.variants.items()):
         # A head's trials can be told without a plan, and the first version lists only the last.

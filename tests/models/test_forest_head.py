@@ -238,6 +238,11 @@ def test_a_subclass_is_told_once_what_slows_it(tmp_path):
         ({"split_logits": lambda _, logits, nodes: logits - logits.mean(0)}, "", "by itself"),
         ({"penalty": lambda _, tree, routing: routing}, "", "one number"),
         ({"leaf_rule": lambda _, counts: counts / counts.sum(1, keepdim=True)}, "", "NaN"),
+        ({"leaf_rule": lambda _, counts: counts.T}, "", "[leaves, classes]"),
+        ({"penalty": lambda _, tree, routing: routing.detach().max()}, "", "no gradient"),
+        ({"split_logit": lambda _, logits, nodes: logits}, "", "Did you mean split_logits?"),
+        ({"leaves_rule": lambda _, counts: counts}, "", "Did you mean leaf_rule?"),
+        ({"forward": lambda self, features: self.forest(2 * features)}, "", "does not call"),
         ({"leaf_rule": lambda _, counts: counts}, "forest.leaf_schedule=gradient", "never call"),
     ],
 )
@@ -259,3 +264,11 @@ def test_the_guide_shows_the_classes_that_are_tested_here(ideas):
             assert bare(inspect.getsource(method)) in guide
     blocks = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
     assert max(block.count("\n") for block in blocks) < 25
+
+
+def test_the_cost_counts_a_subclasss_own_weights(ideas):
+    def weights(head):
+        config = run_config(["experiment=probe", f"head={head}", "forest.depth=4"]).for_vectors(9)
+        return Network(config, 3).heads[0].cost().weights
+
+    assert weights("everything") - weights("forest") == 15

@@ -19,7 +19,7 @@ from dndfnet import outages
 from dndfnet.data.decoding.storage import Location, read_bytes
 from dndfnet.data.packs import writing as packing
 from dndfnet.errors import Outage
-from dndfnet.evaluation import sides
+from dndfnet.evaluation import score_rows
 from dndfnet.runtime import checkpoints as saving
 from dndfnet.runtime import metrics_log
 from dndfnet.training import leaf_schedules, trainer
@@ -170,7 +170,7 @@ def test_the_same_command_completes_a_pack_that_met_an_outage(data, tmp_path, is
 def test_scores_from_an_outage_are_not_stored(data, tmp_path):
     run = tmp_path / "run"
     succeed("train", *SMALL, f"data.root={data}", f"run_dir={run}", "data.workers=0")
-    with away(data, sides, "_score"):
+    with away(data, score_rows, "_score"):
         assert command("eval", f"run={run}").status == STOPPED
     assert not (run / "eval").exists()
     succeed("eval", f"run={run}")
@@ -260,13 +260,13 @@ def test_eval_scores_the_checkpoint_that_it_chose_though_it_is_pruned(
     vectors, tmp_path, monkeypatch
 ):
     succeed("train", *vectors)
-    live, score = shutil.copytree(tmp_path / "run", tmp_path / "live"), sides._score
+    live, score = shutil.copytree(tmp_path / "run", tmp_path / "live"), score_rows._score
 
     def prune_and_score(*arguments):
         shutil.rmtree(live / "checkpoints", ignore_errors=True)
         return score(*arguments)
 
-    monkeypatch.setattr(sides, "_score", prune_and_score)
+    monkeypatch.setattr(score_rows, "_score", prune_and_score)
     succeed("eval", f"run={tmp_path}/run", f"baseline={live}")
     assert report(tmp_path / "run")["baseline"]["log_loss"] == report(tmp_path / "run")["log_loss"]
 

@@ -389,7 +389,7 @@ def test_a_head_of_ones_own_is_tuned_and_keeps_its_folder(third_head, tmp_path):
         ("softmax", ["softmax.lr_multiplier"], 2),
     ]
     assert "Run:" not in succeed("train", *own)
-    assert "compares the third and the softmax" in refusal("train", *sweep)
+    assert "has the third as a side" in refusal("train", *sweep)
 
 
 def test_one_command_sets_the_forest_against_all_its_controls(tmp_path):
@@ -513,7 +513,12 @@ def test_named_variants_that_are_the_same_are_not_told_apart(tmp_path):
     words = "After 2 trials of each variant, there is no clear difference between one and two"
     assert report(tmp_path / "s")["verdict"].startswith(words)
     changed = "sweep.variants.two=forest.depth=3"
-    assert "as they were first given" in refusal("train", *sweep, changed)
+    assert "leaves out or changes" in (said := refusal("train", *sweep, changed, "evaluate=true"))
+    assert "Report:" not in said
+
+    said = succeed("train", *sweep, "sweep.variants.three=head=softmax", "evaluate=true")
+    assert said.count("Run:") == 3  # its two trials, and one more seed
+    assert [row["trials"] for row in report(tmp_path / "s")["rows"]] == [2, 2, 2]
 
 
 def test_a_difference_of_the_detectable_size_is_usually_found():
@@ -525,6 +530,12 @@ def test_a_difference_of_the_detectable_size_is_usually_found():
 
     size = np.mean([test(0).detectable for _ in range(50)])
     assert 0.7 < np.mean([test(size / 100).is_clear for _ in range(100)]) < 0.97
+
+
+def test_two_noisy_seeds_give_no_figure_beyond_a_hundred_points():
+    ours, theirs = (np.arange(100) < np.array(each)[:, None] for each in ([10, 60], [30, 31]))
+    test = over_seeds(ours * 1.0, theirs * 1.0)
+    assert (test.seed_interval, test.detectable) == ((-100, 100), 100)
 
 
 def simulated_errors(random, by_sample, by_seed, advantage=0.0):

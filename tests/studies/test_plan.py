@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dndfnet.config.overrides import choices
 from dndfnet.studies.budget import Budget, Cost
+from dndfnet.studies.plan import _about_the_verdict
 from dndfnet.studies.staged import StagedStudy
 from tests.helpers import command, succeed
 
@@ -41,7 +43,8 @@ def test_a_plan_buys_a_verdict_or_says_what_would(hours):
     if "The budget buys the verdict:" not in said:
         assert "not comparable with the paper" in said
         offered = shlex.split(re.search(r"add these overrides:\n(.*)", said)[1])
-        assert "The budget buys the verdict:" in succeed("plan", *plan, *offered)
+        said = succeed("plan", *plan, *offered)
+        assert "The budget buys the verdict:" in said and "not comparable with the paper" in said
 
 
 def test_the_plan_has_what_an_application_asks_for():
@@ -51,6 +54,20 @@ def test_the_plan_has_what_an_application_asks_for():
     assert "baseline, ten_crops, bvlc and seven_models take one GPU each" in said
     assert "hours on the clock" in said
     assert "train.epochs=300 reaches forest, control, seeds." in said
+    assert "heads alone" not in said
+
+
+def test_a_control_that_no_longer_matches_is_named():
+    study = StagedStudy.of(["study=table2", "stages.forest.train.epochs=9", "stages.forest.gpus=2"])
+    assert "now differ in train.epochs" in next(_about_the_verdict(study))
+    assert [study.gpus(name) for name in ("forest", "seeds", "control")] == [2, 2, 12]
+
+
+@pytest.mark.parametrize("name", choices("study", None))
+def test_every_study_that_ships_composes(name, tmp_path):
+    study = StagedStudy.of([f"study={name}", f"data.root={tmp_path}"])
+    study.check()
+    assert all(study.scoring(row.stage).models for row in study.file.rows.values())
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ def test_a_stage_that_the_measured_speed_puts_past_the_budget_is_not_started(com
     planned = Planner(StagedStudy.of(command)).budget().gpu_hours("endless")
     assert planned.least < planned.most
     command[-1] = f"study.gpu_hours={planned.least * 1.01}"
-    assert re.search(r"endless .* if the card is fast", succeed("plan", *command))
+    assert re.search(r"endless .* at the low estimate", succeed("plan", *command))
 
     output = succeed("train", *command)
     assert "The stage endless is not started: that needs" in output

@@ -8,7 +8,7 @@ import torch
 from dndfnet.data.loading import Batch
 from dndfnet.forest.kernels import plain
 from dndfnet.launch.settings import run_config
-from dndfnet.models.heads import level_rates
+from dndfnet.models.forest_head import level_rates
 from dndfnet.models.network import Network
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.training.step import TrainingStep
