@@ -150,7 +150,7 @@ def test_classes_without_an_image_are_pointed_out(runs, pictures, tmp_path):
 
 
 def test_every_layout_gives_the_same_report(tmp_path, monkeypatch):
-    monkeypatch.setattr("dndfnet.reports.writing.report_figures", lambda _: [])  # they are slow
+    monkeypatch.setattr("dndfnet.reports.writing.report_figures", lambda *_, **__: [])  # slow
     roots = {name: tmp_path / name for name in LAYOUTS}
     for name, root in roots.items():
         LAYOUTS[name](root, small_set())

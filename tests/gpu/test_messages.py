@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -58,14 +59,18 @@ def test_a_job_with_gpus_never_falls_back_to_cpus(small, tmp_path, monkeypatch):
     succeed("train", *arguments, "device=cpu")
 
 
-def train_on_a_node(arguments):
+def train_on_a_node(arguments, folder):
     os.environ["SLURMD_NODENAME"] = f"node{os.environ['RANK']}"
-    return command("train", *arguments, *["data.root=/unmounted"] * (os.environ["RANK"] != "0"))
+    os.chdir(folder / "mounted" if os.environ["RANK"] == "0" else folder)
+    return command("train", *arguments, "data.root=images")
 
 
-def test_one_message_names_the_nodes_that_lack_the_data(small, tmp_path):
-    first, *others = Job(3, train_on_a_node, [*small, f"run_dir={tmp_path}"]).results()
-    assert first.output.startswith("error: On node1, node2: ") and "/unmounted" in first.output
+def test_one_message_names_the_nodes_that_lack_the_data(small, pictures, tmp_path):
+    shutil.copytree(pictures, tmp_path / "mounted/images")
+    first, *others = Job(
+        3, train_on_a_node, [*small, f"run_dir={tmp_path}/run"], tmp_path
+    ).results()
+    assert "\nerror: On node1, node2: " in first.output and f"{tmp_path}/images" in first.output
     assert [(each.status, each.output) for each in others] == [(1, "")] * 2
 
 

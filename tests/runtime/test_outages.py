@@ -99,14 +99,16 @@ def test_a_long_outage_stops_before_the_update_and_the_run_goes_on_to_the_same_b
 
 def second_rank_loses_its_data(data, arguments):
     if os.environ["RANK"] == "0":
+        os.chdir(data.parents[1])
         return command("train", *arguments)
+    os.chdir(data.parent)
     with away(data, trainer.Trainer, "_samples", 2):
-        return command("train", *arguments, f"data.root={data}")
+        return command("train", *arguments)
 
 
 def test_one_ranks_outage_stops_all_at_the_same_step(data, tmp_path):
-    copy = shutil.copytree(data, tmp_path / "copy")
-    arguments = [*SMALL, f"data.root={data}", "data.workers=0", f"run_dir={tmp_path}/run"]
+    copy = shutil.copytree(data, tmp_path / "other_node/data")
+    arguments = [*SMALL, "data.root=data", "data.workers=0", f"run_dir={tmp_path}/run"]
     outcomes = Job(2, second_rank_loses_its_data, copy, arguments).results()
     assert [each.status for each in outcomes] == [STOPPED] * 2
     assert [path.stem for path in checkpoints(tmp_path / "run")] == ["step-00000001"]

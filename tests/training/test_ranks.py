@@ -63,7 +63,8 @@ def test_five_images_give_one_report_on_any_number_of_ranks(small, tmp_path):
     for ranks in (1, 2, 3, 4, 8):
         succeed_on(ranks, "eval", f"run={tmp_path}", "rescore=true", "train.micro_batch_size=1")
         reports.append(report(tmp_path))
-        assert reports[-1]["runs"][0].pop("scored")["ranks"] == ranks
+        for row in (reports[-1], *reports[-1]["rows"]):
+            assert row["runs"][0].pop("scored")["ranks"] == ranks
     assert all(each == reports[0] for each in reports)
     assert reports[0]["images"] == 5
     assert reports[0]["top1_error"] == metrics(tmp_path)[-1]["held_out_top1_error"]
