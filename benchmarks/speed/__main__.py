@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks.runs import REPOSITORY
-from benchmarks.speed.page import write_page
+from benchmarks.speed.page import missed_targets, write_page
 from benchmarks.speed.suite import RACES
 from benchmarks.speed.timing import Bench, Measured
 from dndfnet.errors import UserError
@@ -45,8 +45,9 @@ def measure(bench: Bench, names: list[str], page: Path) -> None:
     races = {
         n: {way: Measured(**each) for way, each in race.items()} for n, race in timings.items()
     }
-    write_page(page, machine, bench.device.type == "cuda", races)
-    print(f"Wrote {page}")
+    on_gpu = bench.device.type == "cuda"
+    write_page(page, machine, on_gpu, races)
+    print(*missed_targets(races, on_gpu), f"Wrote {page}", sep="\n")
 
 
 def _earlier_timings(kept: Path, machine: str, replace: bool) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The tables and the plot, from the timings. The page has each race's first rival, and misses."""
+"""The tables and the plot. The page has each race's first rival; the CSV has all, with targets."""
 
 import statistics
 from collections.abc import Iterator
@@ -22,13 +22,19 @@ def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -
     if rows := [*_rows(races, on_gpu)]:
         everything = Table("", "", _COLUMNS, [row for row, _ in rows])
         write_text(page.with_suffix(".csv"), everything.csv())
-        leading = [row[:5] for row, leads in rows if leads]
-        lines += ["", *Table("", "", _COLUMNS[:5], leading).markdown_rows()]
+        leading = [row[:4] for row, leads in rows if leads]
+        lines += ["", *Table("", "", _COLUMNS[:4], leading).markdown_rows()]
     if axes := [axis for axis in GROWTH if axis in races]:
         plot = page.with_suffix(".png")
         _plot({axis: races[axis] for axis in axes}).savefig(plot, dpi=100)
         lines += ["", f"![Time and memory of a forward and backward pass]({plot.name})"]
     write_passage(page, "benchmarks.speed", lines)
+
+
+def missed_targets(races: dict[str, Race], on_gpu: bool) -> Iterator[str]:
+    for (title, _, rival, ratio, target, *_), _ in _rows(races, on_gpu):
+        if isinstance(ratio, Estimate) and str(target).endswith("missed"):
+            yield f"{title}, beside {rival}: a ratio of {ratio.value:.3g} (target {target})"
 
 
 def _rows(races: dict[str, Race], on_gpu: bool) -> Iterator[tuple[list[Cell], bool]]:
@@ -42,7 +48,7 @@ def _rows(races: dict[str, Race], on_gpu: bool) -> Iterator[tuple[list[Cell], bo
             target = f"{targets[way]:.3g}{', missed' * missed}" if way in targets else ""
             times = [round(1000 * each.median) for each in (ours, theirs)]
             peaks = [round(each.megabytes) for each in (ours, theirs)]
-            leads = (missed or (bool(targets) and not number)) and "saturated" not in name
+            leads = bool(targets) and not number and "saturated" not in name
             yield [event.title, times[0], way, ratio, target, times[1], *peaks], leads
 
 

@@ -38,7 +38,7 @@ train:
   schedule: step # published [S]
   step_epochs: 8 # published [S]
   step_factor: 0.96 # published [S]
-  clip_norm: null # assumed [A]; none is published, but 5 did better in our pilots
+  clip_norm: null # assumed [A]; none is published. Give 5 if the loss has spikes
   eval_every: 1 # assumed [A]; does not change the result
   eval_train_images: 10000 # assumed [A]; does not change the result
 wandb:

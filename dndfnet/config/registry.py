@@ -130,3 +130,13 @@ def _arguments(kind: Any, given: list[str]) -> dict[str, Any]:
         untyped = bool if isinstance(each.default, bool) else Any
         found[each.name] = types.get(each.name, untyped), setting(each.default, each.name)
     return found
+
+
+def head_in_words(head: str) -> str:
+    """A name without a vowel is an abbreviation."""
+    return head if {*head} & {*"aeiouy"} else head.upper()
+
+
+def the_head(head: str) -> str:
+    """A plug-in's name may be an adjective, as in "the balanced head"."""
+    return f"the {head_in_words(head)}" + ("" if head in _OURS else " head")

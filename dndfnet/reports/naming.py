@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dndfnet.config.registry import head_in_words, the_head
 from dndfnet.config.run import as_typed
 from dndfnet.errors import UserError
 from dndfnet.evaluation.rows import Row
@@ -23,8 +24,7 @@ def named(rows: Sequence[Row], names: Sequence[str] = ()) -> list[Row]:
             name += " (baseline)"
         label, subject = name, f"the {'models' if others else 'model'} {name}"
         if by_head and row.first.saved:
-            head = spelt(row.head)
-            label, subject = capitalized(head), f"the {head}"
+            label, subject = capitalized(head_in_words(row.head)), the_head(row.head)
         found.append(replace(row, name=name, label=label, subject=subject))
     return [*map(marked, found)]
 
@@ -39,7 +39,7 @@ def described(rows: Sequence[Row]) -> list[Row]:
             row,
             name=row.name or " ".join(f"{k}={as_typed(v)}" for k, v in row.values.items()),
             label=label(row.values or {"head": row.head}, keys),
-            subject=f"the {spelt(row.head)}" + (f" with {listing(traits)}" if traits else ""),
+            subject=the_head(row.head) + (f" with {listing(traits)}" if traits else ""),
         )
 
     return [*map(describe, rows)]
@@ -76,13 +76,8 @@ def phrases(values: Mapping[str, Any], among: Sequence[str]) -> list[str]:
 
 
 def label(values: Mapping[str, Any], among: Sequence[str]) -> str:
-    head = [spelt(values["head"])] if "head" in values else []
+    head = [head_in_words(values["head"])] if "head" in values else []
     return capitalized(", ".join(head + phrases(values, among)))
-
-
-def spelt(head: str) -> str:
-    """A name without a vowel is an abbreviation."""
-    return head if {*head} & {*"aeiouy"} else head.upper()
 
 
 def capitalized(text: str) -> str:

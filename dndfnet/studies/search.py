@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from dndfnet.config.registry import the_head
 from dndfnet.errors import UserError
 from dndfnet.evaluation.statistics import margin
 from dndfnet.formats import read_stored, write_stored
@@ -63,7 +64,7 @@ class Search:
         write_stored("sweep", self.folder / PLAN_FILE, self.plan.model_dump(mode="json"))
 
     def subject(self, variant: str) -> str:
-        return f"the {variant}" if self.plan.variants[variant] == {"head": variant} else variant
+        return the_head(variant) if self.plan.variants[variant] == {"head": variant} else variant
 
     @cached_property
     def outcomes(self) -> dict[str, Outcome | None]:

@@ -10,7 +10,7 @@ from benchmarks import gpu
 from benchmarks.pages import END, mark
 from benchmarks.speed import rivals
 from benchmarks.speed.__main__ import measure
-from benchmarks.speed.page import write_page
+from benchmarks.speed.page import missed_targets, write_page
 from benchmarks.speed.suite import RACES, RATIOS
 from benchmarks.speed.timing import Bench, Measured
 from benchmarks.speed.trees import FLOOR, OURS, TEXTBOOK
@@ -62,7 +62,10 @@ def test_a_target_is_judged_by_the_median_of_the_rounds_ratios(tmp_path):
     race = {way: Measured(each, 0) for way, each in seconds.items()}
     write_page(tmp_path / "page.md", "paper", False, {"tree": race})
     text = (tmp_path / "page.md").read_text()
-    assert "| floor | 1.20 (1.00 to 1.20) | 1.15, missed |" in text
+    assert "| floor | 1.20 (1.00 to 1.20) |\n" in text
+    assert [*missed_targets({"tree": race}, False)] == [
+        "One tree, forward and backward, beside floor: a ratio of 1.2 (target 1.15, missed)"
+    ]
     assert '"textbook",0.2,0.167,0.4,"0.333",' in (tmp_path / "page.csv").read_text()
 
 

@@ -103,7 +103,8 @@ def test_every_row_leaves_out_an_image_that_was_trained_on(finished):
 def test_the_report_is_a_write_up_with_a_verdict_on_the_methods(finished):
     found, folder = report(finished[0]), finished[0] / "eval"
     assert found["verdict"].startswith("After 2 trials of each head")
-    assert "true difference of" in found["verdict"] and "not of the methods" not in cautions(found)
+    assert "over 2 seeds and 12 images); these seeds are too few" in found["verdict"]
+    assert "not of the methods" not in cautions(found)
     tables = json.loads((folder / "tables.json").read_text())["tables"]
     assert {"table2", "gain", "runs", "hours", "trials"} <= tables.keys()
     assumed = {row["Override"]: row for row in tables["assumptions"]}
