@@ -61,7 +61,7 @@ def _work(arguments: Sequence[str]) -> int:
     if forecast.is_too_large:
         return 1
     if options.card:
-        least, most = (options.ranks * each for each in forecast.hours())
+        least, most = (options.ranks * each for each in forecast.hours)
         _line("GPU-hours", f"{least:,.1f} to {most:,.1f}")
     if options.trial:
         _line("Time", trial(forecast))

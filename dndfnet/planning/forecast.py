@@ -1,6 +1,7 @@
 """What `dndfnet-plan` says about a run, for data and GPUs that need not be here."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,7 @@ class Forecast:
         self.plan = sized_for(plan, self.limit) if self.limit else plan
         self.is_too_large = 0 < self.limit < self.plan.memory_bytes
 
+    @cached_property
     def hours(self) -> tuple[float, float]:
         """The least and the most on `card`. Without a data.root, the images count as packed."""
         assert self.card
@@ -109,7 +111,7 @@ class Forecast:
             yield "For Triton, every node needs a C compiler and Python.h."
 
     def _time_lines(self, card: Card) -> Iterator[tuple[str, str]]:
-        plan, data, (least, most) = self.plan, self.plan.config.data, self.hours()
+        plan, data, (least, most) = self.plan, self.plan.config.data, self.hours
         hours = f"{least:,.1f} to {most:,.1f} hours on {plan.sampler.ranks} × {card.name}"
         packed = "" if self.has_data else " for packed images"
         yield "Time", f"{hours}: an estimate{packed} from its data sheet, not a measurement"

@@ -240,10 +240,10 @@ class Planner:
             # A crop costs about as much as a training image.
             trained = plan.shapes.images * plan.sampler.last_step / plan.sampler.steps_per_epoch
             share = forecast.held_out * study.scoring(name).settings.crops / trained
-            return Cost(*forecast.hours()).times(
+            return Cost(*forecast.hours).times(
                 share * plan.sampler.ranks / (self.ranks or study.gpus(name))
             )
-        return Cost(*forecast.hours(), plan.checkpoint_bytes * plan.checkpoints_kept)
+        return Cost(*forecast.hours, plan.checkpoint_bytes * plan.checkpoints_kept)
 
 
 def _cells(cost: Cost) -> list[Cell]:

@@ -161,7 +161,8 @@ def test_every_layout_gives_the_same_report(tmp_path, monkeypatch):
     for root in [*roots.values(), tmp_path / "pack"]:
         assert "Scoring" in succeed("eval", f"run={run}", f"data.root={root}")
         found.append(report(run))
-        del found[-1]["runs"][0]["scored"]
+        for each in (found[-1], *found[-1]["rows"]):
+            del each["runs"][0]["scored"]  # which has the time
         for assumption in found[-1].pop("assumptions"):
             assuming.append(root.name)
             found[-1]["cautions"].remove(assumption)

@@ -116,7 +116,7 @@ def test_the_help_names_every_card():
 def test_no_card_is_faster_than_its_launches_or_its_loader(small):
     config = run_config([*small, "train.epochs=100000", "data.workers=1"])
     forecast = Forecast(config, 1, CARDS["b200"])
-    assert forecast.hours()[0] > 210_000 * 0.002 / 3600  # 2 ms for each full batch
+    assert forecast.hours[0] > 210_000 * 0.002 / 3600  # 2 ms for each full batch
     config = run_config(["experiment=baseline", "backbone.name=lenet", "backbone.taps=1",
                          "data.image_size=28", "network.side_layers=false"])  # fmt: skip
     lines = dict(Forecast(config, 1, CARDS["b200"]).lines())

@@ -389,7 +389,7 @@ def test_a_head_of_ones_own_is_tuned_and_keeps_its_folder(third_head, tmp_path):
         ("softmax", ["softmax.lr_multiplier"], 2),
     ]
     assert "Run:" not in succeed("train", *own)
-    assert "has the third as a side" in refusal("train", *sweep)
+    assert "has the third head as a side" in refusal("train", *sweep)
 
 
 def test_one_command_sets_the_forest_against_all_its_controls(tmp_path):

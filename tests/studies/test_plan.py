@@ -3,16 +3,33 @@
 import re
 import shlex
 from functools import cache
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dndfnet.config.overrides import choices
-from dndfnet.studies.budget import Budget, Cost
+from dndfnet.planning.forecast import Forecast
+from dndfnet.studies.budget import Budget, Cost, cost_key
 from dndfnet.studies.plan import _about_the_verdict
 from dndfnet.studies.staged import StagedStudy
 from tests.helpers import command, succeed
+
+
+@pytest.fixture(autouse=True, scope="module")
+def each_network_is_measured_once():
+    """The plans below share most of their runs, and a forecast of one takes half a second."""
+    known = {}
+
+    def forecast(config, *hardware):
+        key = cost_key("", config), config.precision, config.data.workers, *hardware
+        if key not in known:
+            known[key] = Forecast(config, *hardware)
+        return known[key]
+
+    with mock.patch("dndfnet.studies.plan.Forecast", forecast):
+        yield
 
 
 @cache
