@@ -8,6 +8,7 @@ import numpy as np
 
 from dndfnet.config.run import Config
 from dndfnet.data.splits import Dataset
+from dndfnet.errors import counted
 from dndfnet.evaluation.predictions import Block, predict
 from dndfnet.evaluation.tally import Scores, tally
 from dndfnet.evaluation.tree_use import TreeUse
@@ -46,7 +47,7 @@ def score(
     use.sum_over(ranks)
     warn_about_unreadable(result)
     if unusable := int((result.prediction.tied == 0).sum()) - len(result.unreadable):
-        log.warning(f"The prediction is NaN for {unusable:,} images, which count as errors.")
+        log.warning(f"The prediction is NaN for {counted(unusable, 'image')}. A NaN is an error.")
     return result, use
 
 

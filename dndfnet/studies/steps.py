@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
 from dndfnet.data.packs.reading import Pack, is_pack
-from dndfnet.errors import UserError
+from dndfnet.errors import UserError, counted
 from dndfnet.files import read_bytes, write_text
 from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.journal import Journal
@@ -80,7 +80,7 @@ class Packing(Work):
                 log.warning(f"{len(copies):,} validation images are also training images.")
             pack = write_pack(data, self.pack, stop)
             if count := sum(len(record.unreadable) for record in pack.manifest.parts.values()):
-                log.warning(f"{count:,} images are unreadable. `dndfnet-data check` names them.")
+                log.warning(f"{counted(count, 'image')} cannot be read. See `dndfnet-data check`.")
             return pack.is_finished
 
         with counted_in(self.folder, min(self.gpus, ranks.size), ranks):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from dndfnet.config.run import ADJUSTABLE, Config, differences
-from dndfnet.errors import UserError
+from dndfnet.errors import UserError, counted
 from dndfnet.runtime.checkpoints import Checkpoint, newest_header
 from dndfnet.runtime.outcome import Outcome, digest_of
 from dndfnet.runtime.run_dir import RunDir
@@ -110,7 +110,8 @@ def _in_steps(run: RunDir, last: Checkpoint, config: Config, total: int) -> Iter
         cause = f"has been trained past train.epochs={epochs}, of its {last.config.train.epochs}"
         yield Mismatch("conflict", cause, f"Give that many, {_OR_ELSE}")
     if others := set(lengths) - {epochs}:
-        cause = f"has trained for {max(others)} epochs, on another schedule than that of {epochs}"
+        length = counted(max(others), "epoch")
+        cause = f"has trained for {length}, on another schedule than that of {epochs}"
         yield Mismatch("schedule", cause)
     if last.step > (config.train.max_steps or math.inf):
         yield Mismatch("max_steps", f"has gone past train.max_steps={config.train.max_steps}")

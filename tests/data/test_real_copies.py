@@ -82,7 +82,7 @@ def test_a_run_of_the_first_release_goes_on_without_the_kinds_that_it_left_out(t
     pictures = shutil.copytree(stored / "pictures", tmp_path / "pictures")
     Image.new("RGB", (40, 40)).save(next(pictures.glob("train/*")) / "new.gif")
     run = shutil.copytree(stored / "paper", tmp_path / "run")
-    assert "leaves out 1 images" in succeed("train", f"run_dir={run}", f"data.root={pictures}")
+    assert "leaves out 1 image:" in succeed("train", f"run_dir={run}", f"data.root={pictures}")
     assert len(metrics(run)) == 4
 
 

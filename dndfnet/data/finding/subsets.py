@@ -11,7 +11,7 @@ from dndfnet.data.dataset import Dataset
 from dndfnet.data.finding.index import sorted_classes
 from dndfnet.data.finding.layouts.scan import a_few
 from dndfnet.data.finding.matching import match
-from dndfnet.errors import UserError
+from dndfnet.errors import UserError, counted
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,8 @@ def without_suffixes(images: Dataset, suffixes: Sequence[str]) -> Dataset:
     if not skipped.any():
         return images
     names = map(index.name, np.flatnonzero(skipped).tolist())
-    log.warning(f"data.skip_suffixes leaves out {skipped.sum():,} images: {a_few(names)}.")
+    count = counted(int(skipped.sum()), "image")
+    log.warning(f"data.skip_suffixes leaves out {count}: {a_few(names)}.")
     kept = images.select(~skipped[images.rows])
     return kept if index.numbered else without_empty_classes(kept)
 
