@@ -27,4 +27,8 @@ stages:
   seeds:
     seeds: [3]
 
+rows:
+  dNDF.NET:
+    note: A miniature's runs are far too short to say anything about forests.
+
 smaller: []

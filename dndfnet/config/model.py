@@ -184,8 +184,8 @@ class ForestConfig(Settings):
     )
     max_norm: PositiveFloat | None = setting(
         None,
-        "The largest norm of the last level's splits; level k of D may have k / D of it. Give it, "
-        "or lower it, if a long run gets worse.",
+        "The largest norm of the last level's splits, which shrinks evenly toward the root. Give "
+        "it, or lower it, if a long run gets worse.",
     )
     reference_trees: PositiveInt | None = setting(
         10,

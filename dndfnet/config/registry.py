@@ -1,7 +1,10 @@
 """Heads and backbones by name. A stored file holds such a name, and never a module to import."""
 
+import hashlib
 import inspect
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, get_type_hints
@@ -26,6 +29,7 @@ _OURS: dict[str, type[Settings]] = {
 _GROUPS = "sweep", "study", "stages"
 _SETTINGS = dict(_OURS)
 _FORESTS = {"forest"}
+_CODE: dict[str, str] = {}  # a digest of each plug-in, by the override that chooses it
 
 
 def register_head(name: str) -> Callable[[T], T]:
@@ -54,6 +58,7 @@ def register_head(name: str) -> Callable[[T], T]:
         rate = PositiveFloat, setting(getattr(kind, "lr_multiplier", 1.0), "Its rate over train.lr")
         fields: dict[str, Any] = own if is_a_forest else {"lr_multiplier": rate} | own
         _SETTINGS[name] = create_model(name, __base__=Settings, **fields)
+        _CODE[f"head={name}"] = _digest(kind)
         (_FORESTS.add if is_a_forest else _FORESTS.discard)(name)
         HEADS[name] = lambda width, classes, given, *forest: kind(
             width, classes, *forest, **{key: getattr(given, key) for key in own}
@@ -70,6 +75,8 @@ def register_backbone(name: str) -> Callable[[T], T]:
         if name in ("googlenet", "lenet") and not kind.__module__.startswith("dndfnet."):
             raise UserError(f"A backbone cannot be called {name!r}, as dndfnet has one.")
         BACKBONES[name] = kind
+        if not kind.__module__.startswith("dndfnet."):
+            _CODE[f"backbone.name={name}"] = _digest(kind)
         return kind
 
     return register
@@ -104,6 +111,13 @@ def head_settings(name: str) -> type[Settings]:
     return _SETTINGS[name]
 
 
+def plugin_code(head: str, backbone: str) -> dict[str, str]:
+    """A digest of each of the two that is a plug-in, if its source can be read."""
+    load_plugins()
+    chosen = f"head={head}", f"backbone.name={backbone}"
+    return {each: _CODE[each] for each in chosen if _CODE.get(each)}
+
+
 @cache
 def load_plugins() -> None:
     for plugin in entry_points(group="dndfnet.plugins"):
@@ -113,6 +127,22 @@ def load_plugins() -> None:
             raise UserError(
                 f"The plug-in {plugin.value} failed to load: {error} Mend or uninstall it."
             ) from error
+
+
+def _digest(kind: Any) -> str:
+    """Of its methods and constants, and those of its bases in its package, without comments."""
+    package, lines = kind.__module__.partition(".")[0], []
+    bases = [c for c in getattr(kind, "__mro__", ()) if c.__module__.partition(".")[0] == package]
+    members = [item for each in bases for item in sorted(vars(each).items())] or [("", kind)]
+    for name, member in members:
+        if isinstance(member, int | float | str) and not name.startswith("__"):
+            lines.append(f"{name} = {member!r}")
+        elif not inspect.isclass(member):
+            with suppress(OSError, TypeError):  # it has no source
+                source = inspect.getsource(getattr(member, "fget", member))
+                lines += re.sub(r'(?s)""".*?"""|#[^\n]*', "", source).splitlines()
+    text = "\n".join(line.rstrip() for line in lines if line.strip())
+    return text and hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _arguments(kind: Any, given: list[str]) -> dict[str, Any]:

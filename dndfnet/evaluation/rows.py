@@ -65,6 +65,12 @@ class Run:
         return self.directory.path.resolve().name
 
     @property
+    def place(self) -> str:
+        """For the log. A stage's runs are named only by their seeds."""
+        folder = self.directory.path.resolve()
+        return f"{folder.parent.name}/{self.name}" if self.name.isdecimal() else self.name
+
+    @property
     def trained_with(self) -> Config:
         return (self.saved or self).config
 

@@ -137,7 +137,7 @@ def _row(tasks: list[Task], as_ensemble: bool, ranks: Ranks) -> Row:
 
 def _reused(task: Task) -> Result | None:
     if task.stored:
-        log.info(f"Reusing the stored results of {task.run.name}; rescore=true scores again.")
+        log.info(f"Reusing the stored results of {task.run.place}; rescore=true scores again.")
         warn_about_unreadable(task.stored.scores)
     return task.stored
 
@@ -146,7 +146,7 @@ def _score(task: Task, ranks: Ranks, ensemble: Ensemble | None) -> Result:
     run, images, config, settings = task.run, task.images, task.run.config, task.settings
     if isinstance(images, UserError):
         raise images
-    log.info(f"Scoring {run.name} on {len(images):,} {config.unit}.")
+    log.info(f"Scoring {run.place} on {len(images):,} {config.unit}.")
     prepare(ranks.device, config.precision)
     network = run.build(ranks.device)
     tap = ensemble.add if ensemble else iter

@@ -72,7 +72,8 @@ def report_figures(rows: Sequence[Row], in_detail: bool = True) -> list[Picture]
         }
     if len(use.get("by_paths", ())) > 1:
         drawings["error_by_paths"] = (
-            f"Error when each tree follows only a few paths, on {use['samples']:,} of the {unit}.",
+            f"Error when each tree follows only a few paths, on {use['samples']:,} of the {unit}."
+            + " It is that of the first run alone." * (len(forest.runs) > 1),
             lambda axes: _by_paths(axes, use["by_paths"], k),
         )
     pictures = []

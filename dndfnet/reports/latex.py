@@ -25,6 +25,9 @@ _ESCAPES = str.maketrans(
         "×": r"$\times$",
         "±": r"$\pm$",
         "−": "$-$",
+        "√": r"$\surd$",
+        "β": r"$\beta$",
+        "₁": "$_1$",
         "[": "{[}",  # these two would be read as options of the row break before them
         "*": "{*}",
         **{special: f"\\{special}" for special in "&%$#_{}"},
@@ -96,7 +99,9 @@ def _lines(cell: Cell, width: int | None, stacked: bool = False) -> list[str]:
         letters, lines = len(text), [text]
         while width and letters > 1 and max(map(_width, lines)) > width:
             letters = min(letters - 1, 2 * width)
-            lines = textwrap.wrap(text, letters) or [""]
+            # An override breaks after its key, and not inside its value.
+            wrapped = textwrap.wrap(text.replace("=", "= "), letters)
+            lines = [line.replace("= ", "=") for line in wrapped] or [""]
         return lines
     text = re.sub(r"(?<!e)-", "−", text)
     return text.split(" ", 1) if stacked and isinstance(cell, Estimate | Spread) else [text]

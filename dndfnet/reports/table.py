@@ -25,11 +25,11 @@ Cell = str | int | float | Estimate | Spread | None
 
 def display(cell: Cell) -> str:
     if isinstance(cell, Estimate):
-        return f"{cell.value:.2f} ({cell.low:.2f} to {cell.high:.2f})"
+        return f"{cell.value:z.2f} ({cell.low:z.2f} to {cell.high:z.2f})"
     if isinstance(cell, Spread):
         return " ± ".join(f"{number:.2f}" for number in cell if number is not None)
     if isinstance(cell, float):
-        return f"{cell:.2f}" if cell == 0 or abs(cell) >= 0.1 else f"{cell:.2g}"
+        return f"{cell:z.2f}" if cell == 0 or abs(cell) >= 0.1 else f"{cell:.2g}"
     if isinstance(cell, int):
         return f"{cell:,}"
     return re.sub(r"[\x00-\x1f\x7f]", " ", cell or "")

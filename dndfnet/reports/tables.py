@@ -48,11 +48,11 @@ def report_tables(outline: Outline, report: Report) -> list[Table]:
             _runs(report, records) if len(records) > 1 or records[0]["runs"][1:] else None,
             *outline.tables,
             _costs(records),
-            _trials(report, rows),
+            _trials(report, [*featured, *rows]),
             _by_size(report, shown, only_trees),
             _tree_use(shown),
             _levels(shown),
-            featured and _classes(featured, report["unit"]),
+            featured and _classes(featured, report["unit"], outline.kind == "run"),
             outline.kind != "grid" and _differences(outline.deciding),
             report["benchmark"] and _departures(report, shown),
             (report["benchmark"] or outline.kind == "study") and _assumptions(featured),
@@ -157,7 +157,8 @@ def _gain(outline: Outline, report: Report) -> Table:
     ]
     if any(pair.detectable for pair in outline.pairs):
         notes.append("A true difference of the detectable size is found about four times in five.")
-    notes += [f"{p.name}: {p.ours.label} less {p.theirs.label}." for p in outline.pairs if p.name]
+    named = [pair for pair in outline.pairs if pair.name]
+    notes += [f"“{p.name}” is “{p.ours.label}” minus “{p.theirs.label}”." for p in named]
     if any(record["published"] for record in report["pairs"]) and not any(row[3] for row in rows):
         notes.append("These differences are not comparable with the published ones.")
     columns = ["Change", f"Top-{k} difference", "Detectable", "Published top-5", "Undertrained"]
@@ -246,13 +247,17 @@ def _comparison(report: Report, pairs: Sequence[Pair]) -> Table:
 
 
 def _over_seeds(report: Report, pairs: Sequence[Pair]) -> Table:
+    def intervals(across: Record, k: int) -> list[Any]:
+        *each, both = (across[f"top{k}_{kind}"] for kind in _INTERVALS)
+        return [*each, None if across[f"top{k}_detectable"] is None else both]
+
     rows: list[list[Cell]] = [
         [
             pair.label if pairs[1:] else "",
             f"Top-{k}",
             *(
                 Estimate(across[f"top{k}_difference"], *interval) if interval else None
-                for interval in (across[f"top{k}_{kind}"] for kind in _INTERVALS)
+                for interval in intervals(across, k)
             ),
         ]
         for k in ks(report)
@@ -266,8 +271,8 @@ def _over_seeds(report: Report, pairs: Sequence[Pair]) -> Table:
         ["Pair", "Error", "Over seeds", "Over samples", "Over both"],
         rows,
         "In points, with 95% intervals: below zero favours the first of the two. The interval over "
-        "seeds holds for these samples, and that over samples for these models. Only the last "
-        "speaks of the methods, and the verdict goes by it."
+        "seeds holds for these samples, and that over samples for these models. Only that over "
+        "both speaks of the methods, and it needs several seeds on each side."
         + (together > 1)
         * f" They are widened so that those of all {together} pairs hold at once.",
     )
@@ -388,7 +393,7 @@ def _levels(records: Sequence[Record]) -> Table:
     )
 
 
-def _classes(featured: Sequence[Row], unit: str) -> Table:
+def _classes(featured: Sequence[Row], unit: str, is_a_run: bool) -> Table:
     def gap(row: dict[str, Any], k: int) -> float:
         return row[f"top{k}_error"] - row.get(f"baseline_top{k}_error", 0)
 
@@ -402,7 +407,8 @@ def _classes(featured: Sequence[Row], unit: str) -> Table:
         ["Class", unit.capitalize(), f"Top-{k} error"],
     )
     if has_baseline:
-        title, columns = "The classes that gain and lose most", [*columns, "Baseline", "Difference"]
+        rival = "Baseline" if is_a_run else f"That of {featured[1].subject}"
+        title, columns = "The classes that gain and lose most", [*columns, rival, "Difference"]
     rows = [
         [
             row["name"] if row["name"] == row["class"] else f"{row['name']} ({row['class']})",

@@ -41,7 +41,7 @@ Estimate = Callable[[str, Config], Cost]  # of one of a stage's runs
 
 
 def spelt(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+    return f"{hours:,.0f}" if hours >= 100 else f"{round(hours, 4):.3g}"
 
 
 def cost_key(name: str, config: Config) -> str:

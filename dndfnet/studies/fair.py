@@ -100,6 +100,15 @@ class FairSweep(Work):
     def check(self) -> None:
         self._plan()
 
+    def reopens(self) -> bool:
+        """Whether the command adds trials to a search that has ended."""
+        earlier = self.search()
+        if not (earlier and self.has_ended()):
+            return False
+        search = self._plan()
+        grows = search.needs_to_grow() and one_more_each(self.variants, self._trials, search)
+        return bool(grows or search.outcomes.keys() - earlier.outcomes.keys())
+
     def begin(self) -> None:
         search = self._plan()
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -118,7 +118,7 @@ class Planner:
             "Stage",
             "Jobs",
             "Nodes a job",
-            "GPUs a job",
+            "Ranks a job" if self._on_cpu else "GPUs a job",
             "CPUs a job",
             "GB a node",
             "--time",
@@ -204,7 +204,8 @@ class Planner:
             return f"The smallest version needs {needed(listed[-1]).spelt()}." if listed else ""
         changed = any(map(versions[listed[place]].changes, study.file.pair))
         return (
-            f"The largest version that is sure to fit needs {needed(listed[place]).spelt()}"
+            "Of the study's smaller versions, the largest that is sure to fit needs "
+            f"{needed(listed[place]).spelt()}"
             f"{', and is not comparable with the paper' * changed}. For it, add these overrides"
             f"{', with a new run_dir' * bool(study.spent())}:\n  {listed[place]}"
         )
@@ -265,6 +266,8 @@ def _reach_of_overrides(study: StagedStudy) -> Iterator[str]:
             ]
             where = "every stage" if {*trained} <= {*reached} else ", ".join(reached) or "no stage"
             yield f"{typed}={value} reaches {where}."
+        elif stage_name := aim_of(typed)[0]:
+            yield f"{typed}={value} reaches {stage_name}."
 
 
 def _about_the_verdict(study: StagedStudy) -> Iterator[str]:

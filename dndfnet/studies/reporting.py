@@ -298,8 +298,9 @@ def _as_row(study: StagedStudy, name: str, row: Row | None, state: str) -> Row:
         return called(Row([], [], published=published, facts=facts), name)
     if own.predict:
         head = MEAN if own.predict == MEAN else [*row.result.scores.heads][-1]
+        cost = row.results[0].head_cost if head == row.result.scores.predicts_with else None
         results = [
-            r and replace(r, scores=replace(r.scores, predicts_with=head))
+            r and replace(r, scores=replace(r.scores, predicts_with=head), head_cost=cost)
             for r in (row.ensemble, *row.results)
         ]
         row = replace(row, ensemble=results[0], results=[*filter(None, results[1:])])

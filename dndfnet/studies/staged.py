@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from dndfnet.files import locked
 from dndfnet.formats import read_stored, write_stored
 from dndfnet.launch.run_names import folder_name, label
 from dndfnet.launch.settings import STUDY_FILE, group_settings, run_config, scoring_of
+from dndfnet.runtime.run_dir import RunDir
 from dndfnet.studies.fair import FairSweep
 from dndfnet.studies.grid import Grid
 from dndfnet.studies.steps import Packing, Scoring
@@ -190,6 +192,7 @@ class StagedStudy(Study):
                     tuned_by and not self.has_ended(tuned_by)
                 ):
                     self.work(name).check()
+        self._keep_the_winners()
         presets = self.stored["presets"]
         for name, stage in self.file.stages.items():
             if stage.kind != "score":
@@ -202,6 +205,20 @@ class StagedStudy(Study):
             self.note(name).unlink(missing_ok=True)  # each gets another try
             if stage.kind == "tune" and self.pilot(name).search():
                 self.work(name).begin()  # its plan is what says whether it has ended
+
+    def _keep_the_winners(self) -> None:
+        """Another winner would put the costly runs that rest on this one out of date."""
+        users = defaultdict(list)
+        for name, stage in self.file.stages.items():
+            if stage.tuned_by and any(RunDir(c.run_dir).has_trained() for c in self.configs(name)):
+                users[stage.tuned_by].append(name)
+        for pilot, names in users.items():
+            if self.pilot(pilot).reopens():
+                raise UserError(
+                    f"This command would give the stage {pilot} more trials, but its winners have "
+                    f"already been trained in {', '.join(names)}. Nothing was changed. To search "
+                    "further, move those stages' folders away, or choose another run_dir."
+                )
 
     def settle_precision(self, has_tf32: bool) -> None:
         """The first job that trains decides for all, since only it knows the card."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from dndfnet.config.registry import plugin_code
 from dndfnet.config.run import ADJUSTABLE, Config, differences
 from dndfnet.errors import UserError, counted
 from dndfnet.runtime.checkpoints import Checkpoint, newest_header
@@ -74,7 +75,7 @@ def run_state(
     if not (outcome or run.has_trained()):  # any command may take the folder over
         return RunState(run, "missing")
 
-    mismatches = [*_in_settings(stored, config)]
+    mismatches = [*_in_settings(stored, config), *_in_code(run, config)]
     if checkpoint and samples:
         mismatches += _in_inputs(run, checkpoint, config, samples)
     if outcome:
@@ -102,6 +103,14 @@ def _in_settings(stored: list[Config], config: Config) -> Iterator[Mismatch]:
             changed[key] for key in changed if (key in ADJUSTABLE) == (kind == "adjusted")
         ]:
             yield Mismatch(kind, f"holds a run with other settings:{''.join(lines)}", remedy)
+
+
+def _in_code(run: RunDir, config: Config) -> Iterator[Mismatch]:
+    for plugin, digest in plugin_code(config.head, config.backbone.name).items():
+        for start in run.read_provenance()["starts"][-1:]:
+            if start.get("code", {}).get(plugin, digest) != digest:
+                cause = f"was trained before the code of {plugin} was edited"
+                yield Mismatch("conflict", cause, f"Undo the edit to go on, {_OR_ELSE}")
 
 
 def _in_steps(run: RunDir, last: Checkpoint, config: Config, total: int) -> Iterator[Mismatch]:

@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from dndfnet import outages
+from dndfnet.config.registry import plugin_code
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch, Request, load
 from dndfnet.data.randomness import training_sample
@@ -169,6 +170,7 @@ class Trainer:
         config, state = self.config, self.state
         origin.save(run)
         start = {"step": state.step, "settings": config.result_settings()} | provenance(self.ranks)
+        start["code"] = plugin_code(config.head, config.backbone.name)
         run.record_start(self.given, start | {"planned": sized_settings(config)})
         opening = partial(MetricsLog, run.metrics_file, state.step - bool(state.unlogged))
         self.metrics = stack.enter_context(closing(outages.writing(opening, run.metrics_file)))

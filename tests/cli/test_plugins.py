@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -34,7 +35,7 @@ for name, *arguments in {commands!r}:
 @pytest.fixture(autouse=True)
 def registrations_are_undone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tables = registry.HEADS, registry.BACKBONES, registry._SETTINGS
+    tables = registry.HEADS, registry.BACKBONES, registry._SETTINGS, registry._CODE
     before = [dict(table) for table in tables]
     yield
     for table, content in zip(tables, before, strict=True):
@@ -99,6 +100,23 @@ def test_a_run_with_a_head_of_ones_own_continues_from_its_folder_alone():
     assert "cosine.scale: was 4.0, now 5.0" in refusal("train", "run_dir=parts", "cosine.scale=5")
     succeed("train", "run_dir=parts")
     assert metrics("parts")[-1]["held_out_loss"] == metrics("whole")[-1]["held_out_loss"]
+
+
+def test_a_run_of_a_class_that_was_since_edited_is_not_reused(tmp_path):
+    def train(source, *more):
+        (file := tmp_path / f"idea{len([*tmp_path.glob('*.py')])}.py").write_text(source)
+        runpy.run_path(str(file))
+        return dndfnet.train("experiment=probe", "data.root=x.npz", "train.epochs=1", *more)
+
+    np.savez("x.npz", **vector_arrays())
+    sweep = "head=cosine,softmax", "sweep=fair", "sweep.rates=1", "sweep.seeds=2", "run_dir=sweep"
+    first, edited = train(HEAD, "head=cosine"), HEAD.replace("self.scale * ", "-self.scale * ")
+    train(HEAD, *sweep)
+    assert train(HEAD.replace("= scale", "= scale  # a comment"), "head=cosine") == first
+    assert train(edited, "head=cosine") == first.with_name(f"{first.name}_2")
+    for command in (sweep, [f"run_dir={first}", "head=cosine"]):
+        with pytest.raises(UserError, match="the code of head=cosine was edited"):
+            train(edited, *command)
 
 
 def test_mistakes_in_a_plug_in_are_named():

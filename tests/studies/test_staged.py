@@ -115,6 +115,8 @@ def test_the_report_is_a_write_up_with_a_verdict_on_the_methods(finished):
     figures = {file.stem for file in folder.glob("figures/*.pdf")}
     assert {"split_outputs", "leaf_entropy", "error_by_epoch", "all_rows"} <= figures
     assert "so far" not in (folder / "report.md").read_text()
+    for file in folder.glob("tables/*.tex"):  # pdflatex knows no other signs without a package
+        assert re.sub("[“”]", "", file.read_text()).isascii(), file
 
 
 def test_the_winners_and_the_pack_reach_the_stages_that_ask_for_them(finished):
@@ -198,6 +200,7 @@ def test_the_parts_of_the_gain_are_differences_of_the_right_heads(tmp_path, smal
     assert last != mean
     assert [row["top5_error"] for row in report(run)["rows"]] == pytest.approx([last, mean])
     assert report(run)["differences"][0]["top5"]["difference"] == pytest.approx(mean - last)
+    assert [bool(row["head_cost"]) for row in report(run)["rows"]] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -313,6 +316,14 @@ def test_a_run_that_another_job_has_is_left_to_it_and_leaves_no_trace(command, t
     succeed("train", *command)
     shown = succeed("status", tmp_path / "study")
     assert shown.count("finished") == 3 and "Another job" not in shown
+
+
+@pytest.mark.parametrize("change", ["softmax.lr_multiplier=50", "sweep.growth=2"])
+def test_a_pilot_is_not_reopened_once_its_winners_are_trained(command, tmp_path, change):
+    succeed("train", *command)
+    before = report(tmp_path / "study")
+    assert "already been trained in forest, control" in refusal("train", *command, change)
+    assert dndfnet.evaluate(tmp_path / "study")["verdict"] == before["verdict"]
 
 
 def test_a_stage_that_diverges_is_named(command, tmp_path):
