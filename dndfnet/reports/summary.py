@@ -69,8 +69,8 @@ def summarize(outline: Outline) -> Report:
     if outline.pairs or outline.kind != "study":
         rivals = [row for row in rows if row is not outline.baseline] or rows
         finding = verdict(rivals, outline.deciding, is_explored=outline.kind == "grid")
-    others = about_training(*rows) if outline.kind == "study" else ()
-    opening = finding.opening(*outline.cautions, *others, *paper)
+    of_training = about_training(*rows) if outline.kind == "study" else ()
+    opening = finding.opening(*outline.cautions, *of_training, *paper)
     opening["gaps"] += [pair.gap()._asdict() for pair in outline.pairs[len(outline.deciding) :]]
     return opening | report | _by_other_names(outline, report) | outline.facts
 
