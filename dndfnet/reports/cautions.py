@@ -17,7 +17,8 @@ _MOST_NAMED = 4
 
 def sentence(text: str) -> str:
     """A name at its start keeps its case."""
-    return f"T{text[1:]}." if text.startswith(("the ", "this ", "these ")) else f"{text}."
+    is_a_word = text.startswith(("the ", "there ", "this ", "these "))
+    return f"T{text[1:]}." if is_a_word else f"{text}."
 
 
 def listing(items: Sequence[str]) -> str:

@@ -233,7 +233,7 @@ def against_paper(
     if scored["crops"] > 1 or models > 1:
         caveats.append("those are for one model and one crop")
     if count := len({key for run in runs for key in run["departures"]}):
-        caveats.append(f"this departs from {count} of the published settings")
+        caveats.append(f"the settings depart from {count} of the published ones")
     if any(run["pretraining"] for run in runs):
         caveats.append("this was pretrained")
     words = f"This stands beside {paper}" + (f", but {' and '.join(caveats)}" if caveats else "")

@@ -165,7 +165,7 @@ def test_few_classes_are_judged_by_top_1_error(classes, k):
     [
         ({}, "This stands beside the published 7.84% (dNDF.NET) and 10.02% (GoogLeNet★)."),
         ({"pretraining": ["weights"]}, "but this was pretrained"),
-        ({"departures": {"forest.depth": {}}}, "but this departs from 1 of"),
+        ({"departures": {"forest.depth": {}}}, "but the settings depart from 1 of"),
     ],
 )
 def test_a_comparable_run_is_set_beside_the_paper_with_its_caveats(run, words):
