@@ -42,13 +42,17 @@ CASES = {  # training images, and overrides
 
 
 def write_images(folder: Path, count: int) -> None:
-    """A smooth random picture for each class, linked as often as needed."""
+    """A smooth random picture for each class, linked as often as needed.
+
+    Each folder has its own, since a run is not scored on pictures that it has trained on.
+    """
+    random = np.random.default_rng([*folder.name.encode()])
     for number in range(count):
         path = folder / f"{number % CLASSES:03d}" / f"{number // CLASSES}.jpg"
         if number >= CLASSES:
             path.hardlink_to(path.with_name("0.jpg"))
             continue
-        colours = np.random.default_rng(number).integers(256, size=(4, 4, 3), dtype=np.uint8)
+        colours = random.integers(256, size=(4, 4, 3), dtype=np.uint8)
         Image.fromarray(colours).resize((100, 100)).save(encoded := io.BytesIO(), "JPEG")
         path.parent.mkdir(parents=True)
         path.write_bytes(encoded.getvalue())
