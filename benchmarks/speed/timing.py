@@ -1,6 +1,5 @@
 """Timing several ways to do one job, in turns, with the memory that each takes."""
 
-import ctypes
 import re
 import statistics
 import time
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from dndfnet.runtime.device import release_freed_memory
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _reset_peak(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:
-        ctypes.CDLL(None).malloc_trim(0)
+        release_freed_memory()
         Path("/proc/self/clear_refs").write_text("5")
     return _peak(device)
 

@@ -1,5 +1,6 @@
 # A forest against its three controls, on stored ResNet-18 features of 100 classes of Tiny ImageNet.
 # Each head is tuned on a hold-out, and its winner is then trained on all samples with three seeds.
+# It takes five minutes on a core.
 #   python train.py study=controls_features data.root=DIR
 settings: >-
   experiment=probe data.first_classes=100 data.train_per_class=40 data.val_per_class=30

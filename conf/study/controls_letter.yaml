@@ -1,4 +1,5 @@
 # The heads of `controls_features` on Letter, with a forest small enough to tune in minutes.
+# It takes three minutes on a core.
 #   python train.py study=controls_letter data.root=FILE
 settings: experiment=letter forest.trees=10 forest.depth=8 train.epochs=10 train.schedule=cosine
 

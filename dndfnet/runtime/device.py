@@ -1,6 +1,7 @@
 """The device that a rank computes on: choosing it, trying it, and how much memory it has."""
 
 import atexit
+import ctypes
 import logging
 import os
 import platform
@@ -227,3 +228,9 @@ def describe(device: torch.device) -> str:
     # Virtual machines give processors of several generations one name.
     name = f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
     return f"{name}, {threads} thread{'s' if threads > 1 else ''}"
+
+
+def release_freed_memory() -> None:
+    """glibc keeps small blocks, such as activations, where large arrays cannot reuse them."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -17,7 +17,7 @@ from dndfnet.forest.sharding import dealer
 from dndfnet.forest.tree import Tree
 from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.network import Network
-from dndfnet.runtime.device import autocast, send
+from dndfnet.runtime.device import autocast, release_freed_memory, send
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
 from dndfnet.training.first_pass import FirstPass, first_pass
@@ -26,6 +26,7 @@ Pass = AbstractContextManager[Iterable[Batch]]
 
 # Leaves rest on at least this many samples of each class. A published batch has 57 of the rarest.
 SAMPLES_A_CLASS = 50
+_LARGE_FIT = 2**27  # samples × leaves, from which a fit is a CPU's peak of memory
 
 
 class LeafSchedule:
@@ -68,6 +69,8 @@ class LeafSchedule:
         iterations, reset = settings.leaf_iterations, settings.fit_from == "uniform"
         cache_bytes = int(settings.routing_cache_gib * 2**30)
         classes = len(self.network.trees[0].leaves)
+        if self.ranks.device.type == "cpu" and len(first.labels) * 2**settings.depth > _LARGE_FIT:
+            release_freed_memory()
         with self.clock("communication"):
             deal = dealer(first.labels, classes, group, like=first.features[0])
         for number, trees in enumerate(trees_of_each_head):
