@@ -20,6 +20,7 @@ OVERRIDES = [
     f"data.train_per_class={IMAGES // CLASSES}",
     "data.val_per_class=2",
     "forest.depth=8",
+    "forest.trees=1",  # a tree's first turn has no gradient, so each must come again
     "train.batch_size=250",
     "train.warmup_epochs=0",
     "train.lr=0.002",
