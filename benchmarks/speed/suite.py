@@ -56,18 +56,18 @@ RATIOS = {
         "leaves", "20 leaf iterations on 4,096 samples", trees.leaf_fit, {"forward and backward": 2}
     ),
     "by-class": Event(
-        "One tree by class, 100,000 samples", sparse.by_class, {SOFTMAX_LAYER: 1.5, ALL_NODES: 0.05}
+        "One tree's gradient by class, on 100,000 samples",
+        sparse.by_class,
+        {SOFTMAX_LAYER: 1.5, ALL_NODES: 0.05},
     ),
     "step-stored": Event("A step on 20,000 stored features", steps.stored_step, {ANY_LEAF: 0.1}),
     "step-one": Event(
         "A step at 224 pixels, one tree a forest", steps.one_tree_step, {SOFTMAX: 1.1}
     ),
     "step-all": Event("A step at 224 pixels, all 30 trees", steps.all_trees_step, {SOFTMAX: 1.5}),
-    "step-paper": Event(
-        "The paper's two-pass step, batch 4,096", steps.paper_step, {SOFTMAX: 1.35}
-    ),
+    "step-paper": Event("The published step on 4,096 images", steps.paper_step, {SOFTMAX: 1.35}),
     "step-roomy": Event(
-        "The paper's step with all activations kept, batch 1,280",
+        "The published step on 1,280 images, with all activations kept",
         partial(steps.paper_step, has_room=True),
         {SOFTMAX: 1.15},
     ),
