@@ -1,6 +1,6 @@
 """Time dndfnet against its rivals, and write the tables and the plot into a Markdown page.
 
-On two CPU cores it takes about an hour and 20 GB. Keep the machine otherwise idle.
+On two CPU cores it takes 20 GB, and each race up to five minutes. Keep the machine otherwise idle.
 The timings and the plot go beside the page, as PAGE.json and PAGE.png. A whole run replaces them;
 --only updates some, on the machine that measured the rest.
 """
