@@ -210,6 +210,7 @@ def test_checkpoints_by_wall_time_outlive_a_kill_and_the_other_ranks_exit(small,
         *small,
         "train.epochs=100000",
         "checkpoint.every_minutes=1e-6",
+        "cluster.timeout_minutes=1",  # which ends a rank that does not notice the lost connection
         f"run_dir={tmp_path}",
     ]
     job = Job(3, real_command, "train", *arguments)
