@@ -152,7 +152,8 @@ def test_space_is_checked_before_anything_is_written(root, out, fill_disk):
 def test_a_pack_copied_in_part_is_refused(name, root, out):
     write_pack(settings(root), out)
     os.truncate(out / name, (out / name).stat().st_size // 2)
-    with pytest.raises(UserError, match=f"{name} is (missing or )?damaged"):
+    fault = "damaged" if name.endswith(".json") else "missing or damaged"
+    with pytest.raises(UserError, match=f"{name} is {fault}"):
         open_dataset(settings(out), "train")
 
 

@@ -176,7 +176,7 @@ class Study(RuleBasedStateMachine):
         assert found == self.fresh[key]
 
 
-@pytest.mark.parametrize(("machine", "histories", "steps"), [(Project, 3, 12), (Study, 4, 5)])
+@pytest.mark.parametrize(("machine", "histories", "steps"), [(Project, 3, 12), (Study, 6, 5)])
 def test_every_number_is_that_of_a_fresh_start(tmp_path, monkeypatch, machine, histories, steps):
     monkeypatch.chdir(tmp_path)
     quick = settings(

@@ -18,7 +18,7 @@ from dndfnet.launch.evaluating import open_run
 from dndfnet.reports.comparison import Pair
 from dndfnet.reports.naming import named
 from dndfnet.reports.summary import obstacles
-from dndfnet.reports.verdict import against_paper, verdict
+from dndfnet.reports.verdict import _power, against_paper, verdict
 from dndfnet.runtime.distributed import join_ranks
 from tests.helpers import (
     ON_VECTORS,
@@ -235,3 +235,8 @@ def test_the_log_the_status_and_the_report_give_the_last_heads_error(tmp_path):
     assert found["top1_error"] != found["predictors"]["mean"]["top1_error"]
     assert f"top-1 error {found['top1_error']:5.2f}%" in said
     assert f"{found['top1_error']:.2f}" in succeed("status", run)
+
+
+def test_a_verdict_on_the_methods_names_the_difference_that_it_could_have_shown():
+    said = _power([SimpleNamespace(detectable=2.04)])
+    assert said == "; these seeds would usually have shown a true difference of 2.0 points"

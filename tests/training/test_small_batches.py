@@ -45,7 +45,7 @@ def error(*overrides):
     return metrics(dndfnet.train(*overrides))[-1]["held_out_top1_error"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.integers(1, 400), st.integers(1, 120), st.integers(1, 5))
 def test_an_epoch_takes_each_sample_once_in_batches_of_at_least_half_the_size(samples, size, ranks):
     train = USUAL.model_copy(update={"batch_size": size, "micro_batch_size": 7})
@@ -102,7 +102,7 @@ def test_a_class_that_most_batches_lack_keeps_its_leaves():
     assert dndfnet.evaluate(run)["per_class"][2]["top1_error"] < 50
 
 
-@pytest.mark.parametrize("case", range(8))
+@pytest.mark.parametrize("case", range(12))
 def test_one_more_sample_in_a_batch_changes_the_error_by_no_more_than_noise(case):
     random = np.random.default_rng(case)
     size, batches, over = random.integers(20, 150), random.integers(3, 6), random.integers(1, 3)
