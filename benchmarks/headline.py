@@ -20,14 +20,9 @@ def relative_gap(study: Path) -> list[float]:
     report = read_stored("report", study / "eval/report.json", dict, "Run eval.py on it again.")
     if not (report and report.get("pairs")):
         raise UserError(f"{study} has no report with a difference. Give a finished study.")
-    pair, error = report["pairs"][0], report["decided_by"]
-    top = error.removesuffix("_error")
-    if across := pair["across_runs"]:
-        points = across[f"{top}_difference"], *across[f"{top}_interval_over_both"]
-    else:
-        points = pair[top]["difference"], *pair[top]["interval"]
+    gap, pair = report["gaps"][0], report["pairs"][0]
     (control,) = (row for row in report["rows"] if row["name"] == pair["less"])
-    return [100 * each / control[error] for each in points]
+    return [100 * gap[key] / control[report["decided_by"]] for key in ("value", "low", "high")]
 
 
 def draw(gaps: Mapping[str, list[float]], out: Path) -> None:
