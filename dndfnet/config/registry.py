@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, get_type_hints
 
@@ -135,14 +135,29 @@ def _digest(kind: Any) -> str:
     bases = [c for c in getattr(kind, "__mro__", ()) if c.__module__.partition(".")[0] == package]
     members = [item for each in bases for item in sorted(vars(each).items())] or [("", kind)]
     for name, member in members:
-        if isinstance(member, int | float | str) and not name.startswith("__"):
-            lines.append(f"{name} = {member!r}")
-        elif not inspect.isclass(member):
-            with suppress(OSError, TypeError):  # it has no source
-                source = inspect.getsource(getattr(member, "fget", member))
+        code = member.func if isinstance(member, cached_property) else member
+        code = inspect.unwrap(getattr(code, "fget", code))
+        if inspect.isfunction(code):
+            with suppress(OSError):  # it has no source
+                source = inspect.getsource(code)
                 lines += re.sub(r'(?s)""".*?"""|#[^\n]*', "", source).splitlines()
+        elif not name.startswith("__"):
+            lines.append(f"{name} = {_spelt(member)}")
     text = "\n".join(line.rstrip() for line in lines if line.strip())
     return text and hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _spelt(value: Any) -> str:
+    """In full, and alike in every process: without addresses, and with sets in order."""
+    if isinstance(value, dict):
+        value = [*value.items()]
+    elif hasattr(type(value), "tolist"):  # an array or a tensor
+        value = value.tolist()
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(_spelt, value)))
+    if isinstance(value, list | tuple):
+        return str([*map(_spelt, value)])
+    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 def _arguments(kind: Any, given: list[str]) -> dict[str, Any]:

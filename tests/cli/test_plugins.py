@@ -1,5 +1,6 @@
 """Heads, backbones and recipes from outside the package, as docs/extending.md shows them."""
 
+import copy
 import os
 import re
 import runpy
@@ -117,6 +118,26 @@ def test_a_run_of_a_class_that_was_since_edited_is_not_reused(tmp_path):
     for command in (sweep, [f"run_dir={first}", "head=cosine"]):
         with pytest.raises(UserError, match="the code of head=cosine was edited"):
             train(edited, *command)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([1, 2], [1, 3]),
+        (None, (0.5,)),
+        ({"a": {1, 9}}, {"a": {1}}),
+        (torch.zeros(2000), (torch.arange(2000) == 1000).float()),
+        (torch.nn.ReLU, torch.nn.GELU),
+        (torch.nn.Dropout(0.1), torch.nn.Dropout(0.2)),
+    ],
+)
+def test_any_edited_attribute_of_a_class_is_noticed(before, after):
+    def code(value):
+        attributes = {"__module__": "mine", "value": value, "marker": object()}
+        dndfnet.register_head("edited")(type("Edited", (Linear,), attributes))
+        return registry.plugin_code("edited", "lenet")
+
+    assert code(before) == code(copy.deepcopy(before)) != code(after)
 
 
 def test_mistakes_in_a_plug_in_are_named():
