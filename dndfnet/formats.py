@@ -58,8 +58,8 @@ FORMER_SETTINGS: dict[str, Any] = {
     "forest.scouts": None,
     "train.bias_lr_multiplier": 1.0,
     "train.decay_biases": True,
-    "train.kept_samples": 0,
     "train.optimizer": "sgd",
+    "train.statistics_samples": None,
     "train.stop_if_dead": True,
     "train.warmup_share": 0.0,
     "train.weight_decay_samples": None,
@@ -91,6 +91,7 @@ def _study_with_presets(study: Stored) -> Stored:
         for name, epochs in warm_ups.items()
     }
     presets["paper"] |= {"forest.max_norm": None, "forest.floor": 1e-5}
+    presets["paper"] |= {"train.statistics_samples": None}
     file = study["file"] | {"settings": f"sweep.growth=0 {study['file']['settings']}"}
     return study | {"file": file, "presets": presets, "tf32": False, "estimates": {}}
 

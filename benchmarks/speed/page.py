@@ -24,6 +24,8 @@ def write_page(page: Path, machine: str, on_gpu: bool, races: dict[str, Race]) -
         write_text(page.with_suffix(".csv"), everything.csv())
         leading = [row[:4] for row, leads in rows if leads]
         lines += ["", *Table("", "", _COLUMNS[:4], leading).markdown_rows()]
+    if step := races.get("step-paper"):
+        lines += ["", "The published step spends its seconds as follows.", "", *_phases(step)]
     if axes := [axis for axis in GROWTH if axis in races]:
         plot = page.with_suffix(".png")
         _plot({axis: races[axis] for axis in axes}).savefig(plot, dpi=100)
@@ -50,6 +52,15 @@ def _rows(races: dict[str, Race], on_gpu: bool) -> Iterator[tuple[list[Cell], bo
             peaks = [round(each.megabytes) for each in (ours, theirs)]
             leads = bool(targets) and not number and "saturated" not in name
             yield [event.title, times[0], way, ratio, target, times[1], *peaks], leads
+
+
+def _phases(race: Race) -> list[str]:
+    rows: list[list[Cell]] = []
+    for way, each in race.items():
+        own = [each.phases.get(phase, 0.0) for phase in ("backbone", "heads")]
+        whole = statistics.mean(each.seconds)
+        rows.append([way, *(float(part) for part in (*own, whole - sum(own), whole))])
+    return Table("", "", ("Step", "Backbone", "Heads", "The rest", "In all"), rows).markdown_rows()
 
 
 def _plot(races: dict[str, Race]) -> Figure:

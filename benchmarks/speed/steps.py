@@ -1,6 +1,8 @@
 """Whole networks, through the code that training and scoring run. The images are random."""
 
+import math
 import tempfile
+from collections import Counter
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -23,6 +25,7 @@ from dndfnet.training.saving import Saver
 from dndfnet.training.step import TrainingStep
 
 SOFTMAX, PER_NODE, ANY_LEAF = "softmax network", "per-node inputs", "forest.scouts=null"
+TWO_PASSES = "train.statistics_samples=null"
 MODERN = ("experiment=modern", "train.clip_norm=null", "softmax.label_smoothing=0")
 
 LATER_STEP = ("experiment=paper", "forest.trees=1", "forest.catch_up_steps=0")
@@ -44,18 +47,20 @@ def _step(bench: Bench, *overrides: str, width: int | None = None) -> Case:
     """On images, or on vectors of that `width`."""
     training = _training_step(bench, *overrides, width=width)
     settings, side = training.config.train, training.config.data.image_size
-    order = Sampler(settings.batch_size, settings)
+    labels = torch.randint(bench.classes, (settings.batch_size,))
+    known = labels.numpy() if training.network.measures_a_part else None
+    order = Sampler(len(labels), settings, labels=known)
     if width:
         images = torch.randn(order.images, width)
     else:
         images = torch.randint(256, (order.images, side, side, 3), dtype=torch.uint8)
-    labels = torch.randint(bench.classes, (order.images,))
     parts = map(torch.from_numpy, order.micro_batches(order.batch(0)))
     batches = [Batch(images[part], labels[part], part, []) for part in parts]
+    measured = order.measured(order.batch(0))
 
-    def step(count: int) -> None:
-        training.run(0, batches[:count], labels.numpy(), rate=1e-6)
-        training.clock.take_seconds()
+    def step(count: int) -> Counter[str]:
+        training.run(0, batches[:count], labels.numpy(), rate=1e-6, measured=measured)
+        return Counter(training.clock.take_seconds())
 
     def as_trained() -> None:
         for tree in training.network.trees if training.config.forest.scouts is not None else ():
@@ -76,13 +81,14 @@ def all_trees_step(bench: Bench) -> Race:
     return race(bench, 3, {OURS: modern(), SOFTMAX: modern("head=softmax")})
 
 
-def paper_step(bench: Bench, has_room: bool = False) -> Race:
-    """With room, all activations are kept. At 9 MB an image, the batch must then be smaller."""
-    batch = (5 if has_room else 16) * bench.batch
+def paper_step(bench: Bench) -> Race:
+    """The same share of this batch gives the statistics as of the published one."""
+    batch, published = 16 * bench.batch, run_config(["experiment=paper"]).train
+    measured = max(3, math.ceil((published.statistics_samples or 0) / published.batch_size * batch))
     paper = partial(_step, bench, *LATER_STEP, f"train.batch_size={batch}")
     one_pass = paper("head=softmax", "network.standardize_features=false")
-    ours = paper(f"train.kept_samples={batch if has_room else 0}")
-    return race(bench, 2, {OURS: ours, SOFTMAX: one_pass})
+    cases = {OURS: paper(f"train.statistics_samples={measured}"), SOFTMAX: one_pass}
+    return race(bench, 2, cases | {TWO_PASSES: paper(TWO_PASSES)})
 
 
 def stored_step(bench: Bench) -> Race:

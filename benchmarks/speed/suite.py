@@ -65,12 +65,7 @@ RATIOS = {
         "A step at 224 pixels, one tree a forest", steps.one_tree_step, {SOFTMAX: 1.1}
     ),
     "step-all": Event("A step at 224 pixels, all 30 trees", steps.all_trees_step, {SOFTMAX: 1.5}),
-    "step-paper": Event("The published step on 4,096 images", steps.paper_step, {SOFTMAX: 1.35}),
-    "step-roomy": Event(
-        "The published step on 1,280 images, with all activations kept",
-        partial(steps.paper_step, has_room=True),
-        {SOFTMAX: 1.15},
-    ),
+    "step-paper": Event("The published step on 4,096 images", steps.paper_step, {SOFTMAX: 1.15}),
     **{
         f"scoring-{unit}": Event(
             f"Evaluating 30 trees, inputs per {unit}",

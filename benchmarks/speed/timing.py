@@ -3,9 +3,9 @@
 import re
 import statistics
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -43,6 +43,7 @@ class Case:
 class Measured:
     seconds: list[float]  # of each round
     megabytes: float  # the peak, above what was held before
+    phases: dict[str, float] = field(default_factory=dict)  # a training step's mean seconds
 
     @property
     def median(self) -> float:
@@ -64,19 +65,25 @@ def race(bench: Bench, rounds: int, cases: dict[str, Case]) -> Race:
         case.prepare()
     # The first round starts from a trimmed heap, so that its peak can be seen.
     peaks, seconds = {}, {name: list[float]() for name in cases}
-    turns = deque(cases.items())
-    for _ in range(min(rounds, bench.most_rounds)):
+    phases = {name: Counter[str]() for name in cases}
+    turns, rounds = deque(cases.items()), min(rounds, bench.most_rounds)
+    for _ in range(rounds):
         for name, case in turns:
             case.prepare()
             before = None if name in peaks else _reset_peak(bench.device)
             start = _now(bench.device)
-            case.run()
+            clock = case.run()
             seconds[name].append((_now(bench.device) - start) * case.times)
+            phases[name].update(clock if isinstance(clock, Counter) else {})
+            del clock  # which in other cases is what they computed
             if before is not None:
                 peaks[name] = max(_peak(bench.device) - before, 0) / 1e6
             case.prepare()  # frees what the run left, which the next case would pay for
         turns.rotate()
-    return {name: Measured(seconds[name], peaks[name]) for name in cases}
+    return {
+        name: Measured(seconds[name], peaks[name], {k: v / rounds for k, v in phases[name].items()})
+        for name in cases
+    }
 
 
 def _now(device: torch.device) -> float:

@@ -4,7 +4,7 @@
 experiment: paper
 head: forest # published [P]
 precision: float32 # assumed [A]
-planned: [train.micro_batch_size, train.kept_samples, forest.routing_cache_gib] # assumed [A]; does not change the result
+planned: [train.micro_batch_size, forest.routing_cache_gib] # assumed [A]; does not change the result
 data:
   image_size: 100 # assumed [A]; published for the baseline only [S]
   train_crop: resize # published [P]: no augmentation
@@ -48,6 +48,7 @@ train:
   epochs: 1000 # published [S]
   batch_size: 100000 # published [S]
   micro_batch_size: 50 # assumed [A]; changes memory and speed, not the result
+  statistics_samples: 2000 # assumed [A]; the rest of a batch then needs only one pass
   optimizer: sgd # published [P]
   momentum: 0.9 # assumed [A]; published for the baseline only [S]
   weight_decay: 2.0e-4 # assumed [A], as in GoogLeNet

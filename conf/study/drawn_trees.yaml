@@ -8,7 +8,7 @@ stages:
   forest:
     settings: >-
       data.image_size=32 data.holdout_per_class=50 train.batch_size=1000 train.micro_batch_size=1000
-      train.epochs=16 train.eval_every=4 train.warmup_epochs=2 train.decay_biases=true
+      train.epochs=16 train.eval_every=4 train.warmup_epochs=2
       'data.classes=[n01443537, n01742172, n01784675, n01944390, n02002724, n02094433, n02123045,
       n02132136, n02231487, n02281406, n02410509, n02481823, n02669723, n02791270, n02814533,
       n02841315, n02909870, n02963159, n03026506, n03126707, n03255030, n03404251, n03584254,

@@ -26,7 +26,7 @@ def _known_device(name: str) -> str:
 
 Device = Annotated[str, AfterValidator(_known_device)]
 Precision = Literal["float32", "tf32", "bfloat16"]
-Planned = Literal["train.micro_batch_size", "train.kept_samples", "forest.routing_cache_gib"]
+Planned = Literal["train.micro_batch_size", "forest.routing_cache_gib"]
 
 PATH_KEYS = {
     "config_dir",

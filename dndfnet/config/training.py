@@ -1,14 +1,26 @@
 """Settings of training, saving, the cluster and wandb."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dndfnet.config.base import Settings, setting
+from dndfnet.config.limits import FEWEST_TO_STANDARDIZE
 from dndfnet.config.model import BelowOne
 
 # train.lr, where a command changes the preset's optimiser and gives no rate.
 USUAL_RATES = {"sgd": 0.05, "adamw": 1e-3, "lamb": 3e-3, "lars": 0.05}
+
+
+def _can_measure_a_part(config: Any) -> bool:
+    backbone, network = config.backbone, config.network
+    is_plain = backbone.name == "lenet" or (
+        backbone.name == "googlenet" and not backbone.batch_norm
+    )
+    learns = not (backbone.frozen or backbone.inputs)
+    standardizes = network.standardize_features and not network.normalize_features
+    is_a_part = (config.train.statistics_samples or 0) < config.train.batch_size
+    return is_plain and learns and standardizes and is_a_part
 
 
 class TrainConfig(Settings):
@@ -28,11 +40,12 @@ class TrainConfig(Settings):
         "The most samples that a rank processes at a time. Lower it if memory runs out.",
         role="adjustable",
     )
-    kept_samples: NonNegativeInt = setting(
-        0,
-        "For how many of a rank's samples the backbone's activations are kept, where a step would "
-        "otherwise run it twice. It trades memory for speed, and does not change the result.",
-        role="operational",
+    statistics_samples: Annotated[int, Field(ge=FEWEST_TO_STANDARDIZE)] | None = setting(
+        None,
+        "How many samples of a batch give the statistics that standardize its features. Only "
+        "these go through the backbone twice. With null all do, as they always do under batch "
+        "norm or on a backbone other than googlenet and lenet.",
+        when=_can_measure_a_part,
     )
     optimizer: Literal["sgd", "adamw", "lamb", "lars"] = setting(
         "sgd", "The optimiser. If you change it and give no train.lr, you get its usual rate."

@@ -24,6 +24,8 @@ class Sampler:
     seed: int = 0
     rank: int = 0
     ranks: int = 1
+    # Of all images, if a step may take its samples class by class, and measure only some of them.
+    labels: np.ndarray | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -54,8 +56,30 @@ class Sampler:
         return order[position * size : (position + 1) * size]
 
     def micro_batches(self, indices: np.ndarray) -> list[np.ndarray]:
-        """This rank's share, in parts of even size so that batch norm gets no tiny one."""
-        share = np.array_split(indices, self.ranks)[self.rank]
+        """This rank's share of a step's batch. The samples that give the statistics come first."""
+        return [part for group in self._groups(indices) for part in self._cut(group)]
+
+    def measured(self, indices: np.ndarray) -> int | None:
+        """How many of those micro-batches give the statistics. None if the whole batch does."""
+        first, *others = self._groups(indices)
+        return len(self._cut(first)) if others else None
+
+    def share(self, indices: np.ndarray) -> list[np.ndarray]:
+        """This rank's micro-batches for a pass over any images, in their order."""
+        return self._cut(np.array_split(indices, self.ranks)[self.rank])
+
+    def _groups(self, indices: np.ndarray) -> list[np.ndarray]:
+        count = self.config.statistics_samples or len(indices)
+        if self.labels is None or len(indices) <= count:
+            return [np.array_split(indices, self.ranks)[self.rank]]
+        # A tree is cheapest on few classes at a time. Within a class the order stays the batch's,
+        # on any number of ranks, and so the scouts of a leaf fit are the same.
+        by_class = np.argsort(self.labels[indices], kind="stable")
+        own = np.array_split(by_class, self.ranks)[self.rank]
+        return [indices[own[own < count]], indices[own[own >= count]]]
+
+    def _cut(self, share: np.ndarray) -> list[np.ndarray]:
+        """In parts of even size, so that batch norm gets no tiny one."""
         parts = -(-len(share) // self.config.micro_batch_size)
         return np.array_split(share, parts) if parts else []
 

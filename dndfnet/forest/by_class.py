@@ -96,8 +96,7 @@ class Support:
                 found.append(None)
                 continue
             (owners, leaves), (_, nodes) = (
-                torch.nonzero_static(mask, size=size).unbind(1)
-                for mask, size in zip(both, starts[:, -1].tolist(), strict=True)
+                _places(mask, size) for mask, size in zip(both, starts[:, -1].tolist(), strict=True)
             )
             excess, depth = pi[owners, leaves] - base[owners], width.bit_length() - 1
             found.append(cls(depth, base, owners, leaves, excess, nodes, starts))
@@ -151,9 +150,19 @@ def _needed(pi: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
     return levels[0], torch.cat(levels[:0:-1], dim=1)
 
 
-def log_decisions(block: Block, inputs: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-    """log d and log (1 − d), [2, classes, nodes, samples], never in less than float32."""
-    f = torch.bmm(rows_of(matrix, block.nodes), rows_of(inputs, block.samples).mT)
+def _places(mask: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The rows and columns that are set. NumPy finds them far sooner than torch on a CPU."""
+    if not mask.is_cpu:
+        return torch.nonzero_static(mask, size=count).unbind(1)
+    return tuple(map(torch.from_numpy, np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])))
+
+
+def log_decisions(block: Block, inputs: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
+    """log d and log (1 − d), [2, classes, nodes, samples], never in less than float32.
+
+    `weights` are those of the block's nodes.
+    """
+    f = torch.bmm(weights, rows_of(inputs, block.samples).mT)
     f = f.to(torch.promote_types(bias.dtype, torch.float32)).add_(bias[block.nodes][:, :, None])
     # Far enough for the smaller side to be negligible, and near enough to make no denormal.
     left = logsigmoid(f.clamp_(_LOG_NEGLIGIBLE, -_LOG_NEGLIGIBLE))
@@ -168,16 +177,23 @@ def routing(block: Block, decisions: Tensor) -> Tensor:
 
 
 def walk(
-    support: Support, inputs: Tensor, labels: Tensor, matrix: Tensor, bias: Tensor
+    support: Support,
+    inputs: Tensor,
+    labels: Tensor,
+    matrix: Tensor,
+    bias: Tensor,
+    for_inputs: Tensor | None = None,
 ) -> tuple[Tensor, list[tuple[Tensor, Tensor, Tensor]]]:
     """Each sample's loss; and each block's samples, nodes and ∂L/∂f, [classes, nodes, samples].
 
     The gradient is that of `kernels.plain.walk`, with the excess in place of π in ξ.
+    ∂L/∂inputs is added to `for_inputs` here, since fetching the nodes' weights is the main cost.
     """
     least = support.least[to_device_of(inputs, labels)]
     probability, gradients = least.clone(), []
     for block in support.blocks(labels, inputs.shape[1]):
-        decisions = log_decisions(block, inputs, matrix, bias)
+        weights = rows_of(matrix, block.nodes)
+        decisions = log_decisions(block, inputs, weights, bias)
         xi = routing(block, decisions).mul_(support.excess[block.entries][:, :, None])
         explained = xi.sum(1)
         probability.index_add_(0, block.samples.flatten(), explained.flatten())
@@ -185,7 +201,13 @@ def walk(
         below = _sums_by_turn(block, torch.threshold_(xi, NEGLIGIBLE, 0.0)).view_as(decisions)
         left, right = decisions.exp_()
         gradient = left.mul_(below[1]).addcmul_(right, below[0], value=-1)
-        gradients.append((block.samples, block.nodes, torch.hardshrink(gradient, NEGLIGIBLE)))
+        gradients.append(
+            (block.samples, block.nodes, of_f := torch.hardshrink(gradient, NEGLIGIBLE))
+        )
+        if for_inputs is not None:
+            with torch.autocast(inputs.device.type, enabled=False):
+                of_block = torch.bmm(of_f.mT, weights.to(of_f.dtype))
+            for_inputs.index_add_(0, block.samples.flatten(), of_block.flatten(0, 1))
     return -probability.clamp_min(NEGLIGIBLE).log(), gradients
 
 

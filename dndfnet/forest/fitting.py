@@ -179,7 +179,9 @@ class _ByClass:
         return table.index_put_((support.classes, support.leaves), counts)
 
     def _routed(self, block: Block) -> tuple[Tensor, Tensor]:
-        return block.entries, by_class.routing(block, by_class.log_decisions(block, *self.operands))
+        inputs, matrix, bias = self.operands
+        decisions = by_class.log_decisions(block, inputs, rows_of(matrix, block.nodes), bias)
+        return block.entries, by_class.routing(block, decisions)
 
 
 def _joined(blocks: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -43,8 +43,12 @@ class LogLoss(torch.autograd.Function):
     ) -> Tensor:
         leaves, matrix, of_leaves = tree.leaves, tree.splits.matrix(), None
         if support:
-            losses, blocks = by_class.walk(support, inputs.to(matrix.dtype), labels, matrix, bias)
-            of_logits = [*chain(*blocks)]
+            dtype = torch.promote_types(weight.dtype, torch.float32)
+            for_inputs = torch.zeros_like(inputs, dtype=dtype) if ctx.needs_input_grad[0] else None
+            losses, blocks = by_class.walk(
+                support, inputs.to(matrix.dtype), labels, matrix, bias, for_inputs
+            )
+            of_logits = [for_inputs, *chain(*blocks)]
         else:
             logits = tree.logits(inputs, matrix)
             losses, of_f, of_leaves = _walk(tree, logits, labels, leaves, leaf_logits is not None)
@@ -117,17 +121,19 @@ def _dense(
 
 
 def _by_class(
-    splits: Splits, needs: list[bool], scale: Tensor, inputs: Tensor, weight: Tensor, *saved: Tensor
+    splits: Splits,
+    needs: list[bool],
+    scale: Tensor,
+    inputs: Tensor,
+    weight: Tensor,
+    of_inputs: Tensor,
+    *saved: Tensor,
 ) -> Gradients:
     blocks = [*zip(saved[::3], saved[1::3], saved[2::3], strict=True)]
     dtype = torch.promote_types(weight.dtype, torch.float32)
     for_inputs = for_weight = for_bias = None
     if needs[0]:
-        matrix, for_inputs = splits.matrix(weight), torch.zeros_like(inputs, dtype=dtype)
-        for samples, nodes, of_f in blocks:
-            of_block = torch.bmm(of_f.mT, rows_of(matrix, nodes).to(dtype))
-            for_inputs.index_add_(0, samples.flatten(), of_block.flatten(0, 1))
-        for_inputs *= scale
+        for_inputs = of_inputs * scale
     if needs[1]:
         scaled = inputs.to(dtype) * scale
         for_weight = splits.weight_gradient_of_rows(

@@ -120,13 +120,17 @@ class ForestHead(VotingHead):
         return self.changes("penalty")
 
     @property
+    def has_the_stock_loss(self) -> bool:
+        return not self.changes("loss")
+
+    @property
     def own_leaf_rule(self) -> Callable[[Tensor], Tensor] | None:
         """For class-major counts, as the trees keep them."""
         return (lambda counts: self.leaf_rule(counts.T).T) if self.changes("leaf_rule") else None
 
     @property
     def can_go_by_class(self) -> bool:
-        return not (self.changes("split_logits") or self.changes("loss"))
+        return self.has_the_stock_loss and not self.changes("split_logits")
 
     def reach(self, progress: float) -> None:
         self.progress.fill_(progress)

@@ -76,6 +76,11 @@ class Head(nn.Module):
     def has_a_penalty(self) -> bool:
         return False
 
+    @property
+    def has_the_stock_loss(self) -> bool:
+        """Whether a plug-in's loss is known to take each sample by itself."""
+        return False
+
     def reach(self, progress: float) -> None:
         """The share of the run that is done once the coming step is."""
 

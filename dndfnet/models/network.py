@@ -20,6 +20,8 @@ from dndfnet.models.heads import build_head
 from dndfnet.models.necks import Neck
 from dndfnet.models.standardizer import Standardizer
 
+_OUR_BACKBONES = ("googlenet", "lenet")
+
 
 class Network(Classifier):
     """Dropout is not here: it belongs to the training step."""
@@ -71,6 +73,22 @@ class Network(Classifier):
             gc.collect()  # an earlier one may refer to itself, and so still hold its memory
         with torch.device(head_device if config.has_trees else "cpu"):
             self.classifiers = nn.ModuleList(build_head(config, n, classes) for n in self.widths)
+        self._is_ours = bool(config.backbone.inputs) or config.backbone.name in _OUR_BACKBONES
+        self._has_our_loss = not is_plugin_head(config.head) or self.heads[0].has_the_stock_loss
+
+    @property
+    def treats_samples_alone(self) -> bool:
+        """Batch norm sees each micro-batch, and so may the dropout of a timm model that trains."""
+        is_fixed = self.frozen or self.frozen_statistics
+        parts = [self.necks, self.classifiers] if is_fixed else [self]
+        has_norms = any(isinstance(each, _BatchNorm) for part in parts for each in part.modules())
+        return (self._is_ours or self.frozen) and not has_norms
+
+    @property
+    def measures_a_part(self) -> bool:
+        """Whether `train.statistics_samples` applies, which gives a micro-batch few classes."""
+        is_safe = self.treats_samples_alone and self._has_our_loss
+        return self.standardizes_by_batch and not self.frozen and is_safe
 
     def lay_out(self, layout: str) -> Self:
         """The order of the feature maps in memory, which changes only the speed and rounding."""

@@ -1,6 +1,7 @@
 """The memory, traffic and arithmetic of a step, from the network's shapes and a few samples."""
 
 import copy
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,6 @@ _ACTIVATION_FACTOR = 1.25
 # A class's nodes in a tree that trains by class, over its even share of the leaves.
 _NODES_A_LEAF = 10
 _TABLES_UNDER_AUTOGRAD = 8  # of a sample's routing, in a forest that a subclass has changed
-_KEPT = "train.kept_samples"
 _MICRO_BATCH, _SHARE = "train.micro_batch_size", "train.batch_size, or add ranks"
 
 
@@ -61,6 +61,8 @@ class Shapes:
         self._takes_vectors = config.backbone.inputs or can_store(config, self.network)
         self.batch = min(config.train.batch_size, images)
         self.share = -(-self.batch // ranks)
+        part = config.train.statistics_samples if self.network.measures_a_part else None
+        self.measured = min(self.batch, part or self.batch)  # the samples that give the statistics
         self.schedule = config.forest.leaf_schedule if self.network.trees else None
         # How many of a rank's samples the leaves are fitted to at a time.
         self.fitted = {"batch": self.share, "epoch": -(-images // ranks)}.get(
@@ -101,7 +103,10 @@ class Shapes:
 
     @property
     def micro_batch(self) -> int:
-        return -(-self.share // -(-self.share // self.config.train.micro_batch_size))
+        most = self.config.train.micro_batch_size
+        if self.measured < self.batch:  # a rank's share is then cut in two at random
+            return min(self.share, most)
+        return -(-self.share // -(-self.share // most))
 
     @property
     def has_two_passes(self) -> bool:
@@ -113,22 +118,24 @@ class Shapes:
         )
 
     @property
-    def kept(self) -> int:
-        """How many of a rank's samples keep their activations from the first pass."""
-        network, wanted = self.network, self.config.train.kept_samples
-        if not (self.has_two_passes and network.shared_parameters()):
-            return 0
-        if wanted >= self.share or (
-            network.standardizes_by_batch and self.share == self.micro_batch
-        ):
-            return self.share
-        return 0 if network.train().training_norms() else wanted - wanted % self.micro_batch
+    def keeps_activations(self) -> bool:
+        """From the first pass, because a rank has no more than one micro-batch."""
+        is_small = self.share <= self.config.train.micro_batch_size
+        return is_small and self.network.standardizes_by_batch
+
+    @property
+    def fits_first(self) -> bool:
+        return self.schedule == "batch" and self.config.forest.fit_when == "before"
 
     @property
     def second_passes(self) -> float:
-        """Through the backbone, for each sample."""
-        is_needed = self.has_two_passes and self.network.shared_parameters()
-        return 1 - self.kept / self.share if is_needed else 0
+        """Through the backbone, for each sample, once the trees no longer catch up."""
+        network, forest = self.network, self.config.forest
+        if self.keeps_activations or not (self.has_two_passes and network.shared_parameters()):
+            return 0
+        always_catches_up = self.schedule and forest.catch_up_steps_at(sys.maxsize)
+        needs_all = self.fits_first or always_catches_up or network.heads[0].has_a_penalty
+        return 1 if needs_all else self.measured / self.batch
 
     def model_bytes(self) -> int:
         """Weights and leaves, without the optimiser's state."""
@@ -201,11 +208,6 @@ class Shapes:
         features = 2 * self.share * self.features * self.has_two_passes
         return [
             Need("activations", int(self.micro_batch * a_sample), _MICRO_BATCH),
-            Need(
-                "kept activations",
-                max(self.kept - self.micro_batch * (self.kept == self.share), 0) * self.activations,
-                _KEPT,
-            ),
             Need("gradients", self.gradient_bytes() + matrices, self.head_size),
             Need("the batch's features and their gradient", features, _SHARE),
         ]
@@ -218,14 +220,12 @@ class Shapes:
         by_epoch = "it by adding ranks, or by forest.leaf_schedule=online"
         fewer = _SHARE if self.schedule == "batch" else by_epoch
         tree = 2 * self.table // self.ranks + max(self.matrices) + self._routing(samples)
-        kept = (
-            self.kept if self.schedule == "batch" and self.config.forest.fit_when == "before" else 0
-        )
+        kept = self.share * (self.keeps_activations and self.fits_first)
         return [
             Need("the features that leaves are fitted to", features, fewer),
             Need("cached routing", cache, "forest.routing_cache_gib"),
             Need("the tree being fitted", tree, "forest.depth"),
-            Need("activations", kept * self.activations, f"{_KEPT} or {_MICRO_BATCH}"),
+            Need("activations", kept * self.activations, _MICRO_BATCH),
         ]
 
     def scoring(self) -> list[Need]:

@@ -1,4 +1,4 @@
-"""Choosing the micro-batch, the routing cache and the kept activations to suit a GPU."""
+"""Choosing the micro-batch and the routing cache to suit a GPU."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from dndfnet.config.run import Config
 from dndfnet.planning.memory import MemoryPlan, total
-from dndfnet.planning.shapes import GIB, Need, Shapes
+from dndfnet.planning.shapes import GIB, Shapes
 
 # Sizes grow only within this share of a GPU, which leaves room for cuDNN's workspaces.
 _COMFORTABLE_SHARE = 0.85
@@ -18,7 +18,7 @@ def sized_for(plan: MemoryPlan, limit: int) -> MemoryPlan:
     if not plan.on_gpu:
         return plan
     planned, shapes = plan.config.planned, plan.shapes
-    if "train.micro_batch_size" in planned and _is_free_to_cut_the_batch(plan):
+    if "train.micro_batch_size" in planned and shapes.network.treats_samples_alone:
         sizes = [min(size, shapes.share) for size in _MICRO_BATCHES]
         plan = _largest(plan, "train.micro_batch_size", sizes, Shapes.gradient_pass, limit)
     if "forest.routing_cache_gib" in planned and shapes.schedule == "batch":
@@ -26,15 +26,7 @@ def sized_for(plan: MemoryPlan, limit: int) -> MemoryPlan:
         whole = math.ceil(110 * shapes.share * shapes.route / GIB) / 100
         caches = [round(whole * tenths / 10, 2) for tenths in range(10, -1, -1)]
         plan = _largest(plan, "forest.routing_cache_gib", caches, Shapes.leaf_fit, limit)
-    if "train.kept_samples" in planned and plan.shapes.second_passes:
-        share, size = plan.shapes.share, plan.shapes.micro_batch
-        counts = [share, *(share * n // 20 // size * size for n in range(20))]
-        plan = _largest(plan, "train.kept_samples", counts, _either_phase, limit)
     return plan
-
-
-def _either_phase(shapes: Shapes) -> list[Need]:
-    return max(shapes.gradient_pass(), shapes.leaf_fit(), key=total)
 
 
 def sized_settings(config: Config) -> dict[str, Any]:
@@ -54,10 +46,3 @@ def _largest(
         if fixed + total(phase(shapes)) <= limit * (_COMFORTABLE_SHARE if value > preset else 1):
             return MemoryPlan(shapes, plan.on_gpu)
     return plan
-
-
-def _is_free_to_cut_the_batch(plan: MemoryPlan) -> bool:
-    """Batch norm sees each micro-batch, and so may the dropout of a timm model that trains."""
-    backbone = plan.config.backbone
-    is_ours = backbone.name in ("googlenet", "lenet") or backbone.inputs or backbone.frozen
-    return bool(is_ours) and not plan.shapes.network.train().training_norms()

@@ -1,6 +1,5 @@
 """A pass through the backbone alone, for what needs all of a batch: leaves and statistics."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -19,10 +18,10 @@ class FirstPass:
     features: list[Tensor]  # of each head, on this rank; at least float32, and not yet standardized
     labels: Tensor  # on the host, as are the samples' indices
     indices: Tensor
-    sizes: list[int]  # of the micro-batches that have samples
-    measured: Tensor | None  # how many samples of all ranks the statistics were set from
-    # By their number in `sizes`: the features of micro-batches whose activations are still there.
-    graphs: dict[int, list[Tensor]]
+    sizes: list[int]  # of the micro-batches
+    measured: int  # how many of those, from the first on, the statistics were set from
+    count: Tensor | None  # of the samples that they were set from, on all ranks
+    graphs: list[list[Tensor]]  # each micro-batch's features, if their activations were kept
 
 
 def first_pass(
@@ -31,32 +30,38 @@ def first_pass(
     precision: str,
     ranks: Ranks,
     clock: Stopwatch,
-    kept_from: float = math.inf,
+    measured: int | None = None,
+    keeps_graphs: bool = False,
 ) -> FirstPass:
-    """For the micro-batches from number `kept_from` on, this is the training pass too."""
+    """The first `measured` micro-batches set the statistics, or all do.
+
+    If it `keeps_graphs`, this is the training pass too.
+    """
     device = ranks.device
     network.train()  # scoring leaves it in eval mode
-    graphs: dict[int, list[Tensor]] = {}
+    encode = network.raw_features if keeps_graphs else network.features_for_leaves
+    graphs: list[list[Tensor]] = []
     parts = [[torch.empty(0, width, device=device) for width in network.widths]]
     labels = [torch.empty(0, dtype=torch.int64)]
     indices = labels.copy()
-    for number, batch in enumerate(batches):
+    for batch in batches:
+        own = parts[0]
         if len(batch.labels):
-            encode = network.raw_features if number >= kept_from else network.features_for_leaves
             with clock("backbone"), autocast(device, precision):
                 own = [_widened(each) for each in encode(send(batch.images, device))]
-            if number >= kept_from:
-                graphs[len(parts) - 1] = own
-            parts.append([each.detach() for each in own])
-            labels.append(batch.labels)
-            indices.append(batch.indices)
-    measured = None
+        graphs += [own] * keeps_graphs
+        parts.append([each.detach() for each in own])
+        labels.append(batch.labels)
+        indices.append(batch.indices)
+    sizes = [len(each) for each in labels[1:]]
+    measured, count = len(sizes[:measured]), None
     if network.standardizes_by_batch:
         with clock("communication"):
-            measured = set_statistics(network, parts, ranks)
+            count = set_statistics(network, parts[: 1 + measured], ranks)
     features = [torch.cat(of_head) for of_head in zip(*parts, strict=True)]
-    sizes = [len(each) for each in labels[1:]]
-    return FirstPass(features, torch.cat(labels), torch.cat(indices), sizes, measured, graphs)
+    return FirstPass(
+        features, torch.cat(labels), torch.cat(indices), sizes, measured, count, graphs
+    )
 
 
 @torch.no_grad()

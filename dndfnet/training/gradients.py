@@ -43,58 +43,74 @@ class Accumulation:
     def independent(self, batches: Iterable[Batch]) -> None:
         """Each micro-batch goes forward and back by itself."""
         with self._heads_ready():
-            for batch in batches:
-                if count := len(batch.labels):
-                    features = self._forward(batch)
-                    with self.clock("loading"):
-                        samples = [
-                            send(x, self.ranks.device) for x in (batch.labels, batch.indices)
-                        ]
-                    inputs = [each.detach().requires_grad_(each.requires_grad) for each in features]
-                    # Head by head, so that only one forest's gradient of the logits is alive.
-                    with self.clock("heads"):
-                        losses = [self._backward(n, x, *samples) for n, x in enumerate(inputs)]
-                    self.loss_sums.add_(torch.stack(losses), alpha=count)
-                    self.images += count
-                    self._backbone_backward(features, [*map(gradient_of, inputs)])
+            for batch in (each for each in batches if len(each.labels)):
+                self._single_pass(batch)
 
-    def heads_first(self, batches: Iterable[Batch], first: FirstPass) -> None:
-        """The heads take the first pass's features, in the order that suits them.
+    def heads_first(self, batches: Sequence[Batch], first: FirstPass) -> list[Tensor]:
+        """Gives each head's raw features of all `batches`, of which `first` has the first ones.
 
-        The backbone follows. Where features are standardized by the whole global batch, it has
-        to: every sample moves the statistics that all others see, so it needs ∂L/∂statistics.
+        The heads take those in the order that suits them, and any others make a single pass. The
+        backbone's gradient for `first` has to come last: its samples move the statistics that all
+        others see, so it needs ∂L/∂statistics.
         """
-        network, learns = self.network, bool(self.network.shared_parameters())
+        network, early = self.network, len(first.sizes)
         standardizers = network.standardizers if network.standardizes_by_batch else []
-        direct = [torch.empty_like(each) for each in first.features if learns]
-        with ExitStack() as stack, self._heads_ready(), self.clock("heads"):
+        with ExitStack() as stack, self._heads_ready():
             of_statistics = [stack.enter_context(each.differentiable()) for each in standardizers]
-            for head in range(len(network.heads)):
-                for rows, raw, labels, indices in self._parts(first, head):
-                    loss = self._backward(head, raw.requires_grad_(learns), labels, indices)
-                    self.loss_sums[head].add_(loss, alpha=len(rows))
-                    if learns:
-                        direct[head].index_copy_(0, rows, gradient_of(raw))
-                key = random_number(self.config.seed, Purpose.DROPOUT, self.step, head)
-                for rows, raw in self._penalize(
-                    first, head, key, network.loss_weights[head], learns
-                ):
-                    direct[head].index_add_(0, rows, gradient_of(raw))
-        self.images = len(first.labels)
+            with self.clock("heads"):
+                direct = [self._head_backward(first, head) for head in range(len(network.heads))]
+            later = [self._single_pass(each) for each in batches[early:] if len(each.labels)]
+        self.images += len(first.labels)
         with self.clock("communication"):
             self.ranks.sum_([gradient for pair in of_statistics for gradient in pair])
 
         self.seed_backbone()  # it must draw what it drew in the first pass
         stop = 0
-        for number, batch in enumerate(each for each in batches if learns and len(each.labels)):
+        for number, batch in enumerate(batches[:early] if network.shared_parameters() else ()):
+            if not len(batch.labels):
+                continue
             own = slice(stop, stop := stop + len(batch.labels))
             features, gradients = ([x[own] for x in each] for each in (first.features, direct))
-            for head, standardizer in enumerate(standardizers):
+            for head, standardizer in enumerate(standardizers if number < first.measured else ()):
                 gradients[head] += standardizer.through_statistics(
-                    features[head], of_statistics[head], cast(Tensor, first.measured)
+                    features[head], of_statistics[head], cast(Tensor, first.count)
                 )
-            outputs = first.graphs.pop(number) if number in first.graphs else self._forward(batch)
+            outputs = first.graphs[number] if first.graphs else self._forward(batch)
             self._backbone_backward(outputs, gradients)
+        if not later:
+            return first.features
+        return [torch.cat(of_head) for of_head in zip(first.features, *later, strict=True)]
+
+    def _single_pass(self, batch: Batch) -> list[Tensor]:
+        """One micro-batch forward and back. Gives each head's raw features."""
+        features = self._forward(batch)
+        with self.clock("loading"):
+            sent, indices = (send(x, self.ranks.device) for x in (batch.labels, batch.indices))
+        inputs = [each.detach().requires_grad_(each.requires_grad) for each in features]
+        # Head by head, so that only one forest's gradient of the logits is alive.
+        with self.clock("heads"):
+            losses = [
+                self._backward(head, raw, batch.labels if self._by_class(head) else sent, indices)
+                for head, raw in enumerate(inputs)
+            ]
+        self.loss_sums.add_(torch.stack(losses), alpha=len(sent))
+        self.images += len(sent)
+        self._backbone_backward(features, [*map(gradient_of, inputs)])
+        return [each.detach() for each in features]
+
+    def _head_backward(self, first: FirstPass, head: int) -> Tensor:
+        """Add a head's gradient. Gives ∂L/∂features at fixed statistics, if the backbone learns."""
+        network, learns = self.network, bool(self.network.shared_parameters())
+        direct = torch.empty_like(first.features[head] if learns else first.features[head][:0])
+        for rows, raw, labels, indices in self._parts(first, head):
+            loss = self._backward(head, raw.requires_grad_(learns), labels, indices)
+            self.loss_sums[head].add_(loss, alpha=len(rows))
+            if learns:
+                direct.index_copy_(0, rows, gradient_of(raw))
+        key = random_number(self.config.seed, Purpose.DROPOUT, self.step, head)
+        for rows, raw in self._penalize(first, head, key, network.loss_weights[head], learns):
+            direct.index_add_(0, rows, gradient_of(raw))
+        return direct
 
     def heads_alone(self, first: FirstPass, repeat: int) -> None:
         """Only the heads' own gradients, each of its unweighted loss, with dropout drawn anew."""
@@ -151,16 +167,18 @@ class Accumulation:
         Trees that go by class want few classes at a time, and their labels on the host.
         """
         features, device = first.features[head], self.ranks.device
-        trees = self.network.heads[head].active_trees
-        if by_class := in_class_order and any(tree.support for tree in trees):
+        if by_class := in_class_order and self._by_class(head):
             size = max(1, elements_a_block(device) // (4 * features.shape[1]))
             parts = first.labels.argsort(stable=True).split(size)
         else:
             parts = torch.arange(len(features)).split(first.sizes)
-        for rows in parts:
+        for rows in filter(len, parts):
             labels = first.labels[rows]
             places, sent, indices = send(torch.stack([rows, labels, first.indices[rows]]), device)
             yield places, features.index_select(0, places), labels if by_class else sent, indices
+
+    def _by_class(self, head: int) -> bool:
+        return any(tree.support for tree in self.network.heads[head].active_trees)
 
     def _backward(self, head: int, raw: Tensor, labels: Tensor, indices: Tensor) -> Tensor:
         """Add these samples' share of the head's gradient. Gives their mean loss."""

@@ -32,7 +32,7 @@ _LARGE_FIT = 2**27  # samples × leaves, from which a fit is a CPU's peak of mem
 class LeafSchedule:
     """The moments at which a schedule may act. Without leaves to fit there is nothing to do."""
 
-    fits_to_batch = False  # whether each step calls `before_gradient`
+    fits_to_batch = False  # whether it needs each step's features
 
     def __init__(self, network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> None:
         self.network, self.config, self.ranks, self.clock = network, config, ranks, clock
@@ -50,7 +50,10 @@ class LeafSchedule:
     def before_step(self, labels: np.ndarray) -> None:
         """`labels` are those of all ranks."""
 
-    def before_gradient(self, first: FirstPass, step: int) -> None:
+    def before_gradient(self, first: FirstPass, labels: Tensor, step: int) -> None:
+        """`labels` are this rank's, here and below."""
+
+    def after_update(self, features: list[Tensor], labels: Tensor, step: int) -> None:
         pass
 
     def after_step(self, labels: np.ndarray) -> None:
@@ -62,19 +65,23 @@ class LeafSchedule:
 
     @torch.no_grad()
     def fit(
-        self, first: FirstPass, trees_of_each_head: list[list[Tree]], memory: float = 0.0
+        self,
+        raw: list[Tensor],
+        labels: Tensor,
+        trees_of_each_head: list[list[Tree]],
+        memory: float = 0.0,
     ) -> None:
         """Eq. 12, on the features of all ranks, without dropout."""
         settings, group = self.config.forest, self.ranks.group
         iterations, reset = settings.leaf_iterations, settings.fit_from == "uniform"
         cache_bytes = int(settings.routing_cache_gib * 2**30)
         classes = len(self.network.trees[0].leaves)
-        if self.ranks.device.type == "cpu" and len(first.labels) * 2**settings.depth > _LARGE_FIT:
+        if self.ranks.device.type == "cpu" and len(labels) * 2**settings.depth > _LARGE_FIT:
             release_freed_memory()
         with self.clock("communication"):
-            deal = dealer(first.labels, classes, group, like=first.features[0])
+            deal = dealer(labels, classes, group, like=raw[0])
         for number, trees in enumerate(trees_of_each_head):
-            features = self.network.standardize(number, first.features[number])
+            features = self.network.standardize(number, raw[number])
             with self.clock("communication"):
                 shard = deal(features)
             del features  # the shard is a copy
@@ -90,7 +97,7 @@ class EveryEpoch(LeafSchedule):
     def before_epoch(self, training_set: Callable[[], Pass]) -> None:
         with training_set() as batches:
             first = first_pass(self.network, batches, self.config.precision, self.ranks, self.clock)
-        self.fit(first, [head.trees for head in self.network.heads])
+        self.fit(first.features, first.labels, [head.trees for head in self.network.heads])
 
 
 class EveryBatch(LeafSchedule):
@@ -105,40 +112,36 @@ class EveryBatch(LeafSchedule):
 
     fits_to_batch = True
     _batches_in_the_mean = 1.0
-    _owed: tuple[FirstPass, int] | None = None  # a fit that waits for the update
 
     def suit_to(self, labels: np.ndarray) -> None:
         rarest = np.unique(labels, return_counts=True)[1].min()
         an_epoch = len(labels) / self.config.train.batch_size
         self._batches_in_the_mean = max(1.0, an_epoch * min(1.0, SAMPLES_A_CLASS / rarest))
 
-    def before_gradient(self, first: FirstPass, step: int) -> None:
+    def before_gradient(self, first: FirstPass, labels: Tensor, step: int) -> None:
         """The gradient goes by class, in each forest whose leaves make that pay."""
         if self.config.forest.fit_when == "before":
-            self._fit_active_trees(first, step)
-        else:
-            self._owed = first, step
+            self._fit_active_trees(first.features, labels, step)
         if not self.forests[0].can_go_by_class:
             return
         active = [head.active_trees for head in self.forests]
         with self.clock("heads"):
-            found = iter(Support.of_each([tree.leaves for tree in chain(*active)], first.labels))
+            found = iter(Support.of_each([tree.leaves for tree in chain(*active)], labels))
         for trees in active:
             supports = [next(found) for _ in trees]
             for tree, support in zip(trees, supports, strict=True):
                 tree.support = support if all(supports) else None
 
-    def after_step(self, labels: np.ndarray) -> None:
+    def after_update(self, features: list[Tensor], labels: Tensor, step: int) -> None:
         for tree in self.network.trees:
             tree.support = None
-        if self._owed:
-            self._fit_active_trees(*self._owed)
-            self._owed = None
+        if self.config.forest.fit_when == "after":
+            self._fit_active_trees(features, labels, step)
 
-    def _fit_active_trees(self, first: FirstPass, step: int) -> None:
+    def _fit_active_trees(self, features: list[Tensor], labels: Tensor, step: int) -> None:
         so_far = self.config.forest.steps_a_tree(step) + 1  # the initial leaves count as one
         active = [head.active_trees for head in self.network.heads]
-        self.fit(first, active, memory=min(so_far, self._batches_in_the_mean - 1))
+        self.fit(features, labels, active, memory=min(so_far, self._batches_in_the_mean - 1))
 
 
 class Online(LeafSchedule):

@@ -57,7 +57,7 @@ class TrainingStep:
         self.clock = Stopwatch(ranks.device)
         self.optimizer = Optimizer(network, config.train)
         self.leaves = leaf_schedule(network, config, ranks, self.clock)
-        self.catches_up = bool(network.shared_parameters())
+        self.catches_up = self.leaves.fits_to_batch and bool(network.shared_parameters())
         with autocast(ranks.device, config.precision):
             for head in network.heads:
                 for tree in head.trees[:1]:
@@ -74,10 +74,15 @@ class TrainingStep:
         labels: np.ndarray,
         rate: float,
         read: Callable[[Tensor], list[float]] = methodcaller("tolist"),
+        measured: int | None = None,
     ) -> StepResult:
-        """`batches` are this rank's micro-batches, possibly none; `labels` are all ranks'."""
+        """`batches` are this rank's micro-batches, possibly none; `labels` are all ranks'.
+
+        The first `measured` micro-batches give the features' statistics, or all do.
+        """
         # The one moment at which the host waits for a GPU.
-        totals, heads = read(self.enqueue(step, batches, labels, rate)), len(self.network.heads)
+        totals = read(self.enqueue(step, batches, labels, rate, measured))
+        heads = len(self.network.heads)
         images, norm, *of_parts = totals[heads:]
         head_losses = [loss_sum / max(images, 1) for loss_sum in totals[:heads]]
         loss = float(np.dot(head_losses, self.network.loss_weights))
@@ -97,14 +102,22 @@ class TrainingStep:
         return StepResult(loss, head_losses, norm, round(images), parts, logged)
 
     def enqueue(
-        self, step: int, batches: Sequence[Batch], labels: np.ndarray, rate: float
+        self,
+        step: int,
+        batches: Sequence[Batch],
+        labels: np.ndarray,
+        rate: float,
+        measured: int | None = None,
     ) -> Tensor:
         """The step's work. Gives the heads' summed losses, the images and the gradient's norms."""
         network = self.network.train()
         for number, head in enumerate(network.heads):
             head.activate(random_number(self.config.seed, Purpose.TREES, step, number))
         work = Accumulation(network, self.config, self.ranks, self.clock, step, len(labels))
-        self._fit_and_accumulate(work, batches, labels)
+        own = torch.cat([torch.empty(0, dtype=torch.int64), *(each.labels for each in batches)])
+        work.seed_backbone()
+        self.leaves.before_step(labels)
+        features = self._accumulate(work, batches, own, measured)
 
         with self.clock("communication"):
             gradients = [gradient_of(parameter) for parameter in network.active_parameters()]
@@ -123,6 +136,7 @@ class TrainingStep:
             for head in network.heads:
                 head.constrain()
         del gradients  # a leaf fit needs their room
+        self.leaves.after_update(features, own, step)
         self.leaves.after_step(labels)
         return torch.cat([totals, torch.stack([norm, *of_parts])])
 
@@ -135,61 +149,46 @@ class TrainingStep:
                 for part, weights in parts.items():
                     yield f"{name}'s {part}", number, weight, weights
 
-    def _fit_and_accumulate(
-        self, work: Accumulation, batches: Sequence[Batch], labels: np.ndarray
-    ) -> None:
-        network, config = self.network, self.config
-        work.seed_backbone()
-        self.leaves.before_step(labels)
-        needs_the_batch = network.standardizes_by_batch or network.heads[0].has_a_penalty
-        if not (needs_the_batch or self.leaves.fits_to_batch):
+    def _accumulate(
+        self, work: Accumulation, batches: Sequence[Batch], labels: Tensor, measured: int | None
+    ) -> list[Tensor]:
+        """This rank's gradient. Gives each head's raw features, if the leaves may need them."""
+        network, config, leaves = self.network, self.config, self.leaves
+        has_a_penalty = network.heads[0].has_a_penalty
+        if not (network.standardizes_by_batch or has_a_penalty or leaves.fits_to_batch):
             work.independent(batches)
-            return
-        kept_from = self._first_to_keep(batches, len(labels))
-        first = first_pass(network, batches, config.precision, self.ranks, self.clock, kept_from)
-        if self.leaves.fits_to_batch:
-            self.leaves.before_gradient(first, work.step)
-            self._catch_up(work, first)
-        work.heads_first(batches, first)
-
-    def _first_to_keep(self, batches: Sequence[Batch], samples: int) -> float:
-        """From this micro-batch on, activations are kept, so the backbone need not run again.
-
-        They are the last ones, so that the others draw the same random numbers both times.
-        """
-        network, train = self.network, self.config.train
-        if not network.shared_parameters():
-            return math.inf
-        is_alone = (
-            network.standardizes_by_batch and samples <= self.ranks.size * train.micro_batch_size
+            return []
+        repeats = config.forest.catch_up_steps_at(work.step) * self.catches_up
+        fits_first = leaves.fits_to_batch and config.forest.fit_when == "before"
+        # With no more than a micro-batch on each rank, the backbone need not run twice.
+        is_small = work.batch_size <= self.ranks.size * config.train.micro_batch_size
+        keeps = is_small and network.standardizes_by_batch
+        early = batches if has_a_penalty or repeats or fits_first or keeps else batches[:measured]
+        first = first_pass(
+            network, early, config.precision, self.ranks, self.clock, measured, keeps
         )
-        kept = int(
-            (np.cumsum([len(each.labels) for each in batches[::-1]]) <= train.kept_samples).sum()
-        )
-        if is_alone or kept == len(batches):
-            return 0
-        # Batch norm's running statistics must meet the micro-batches in their order.
-        return math.inf if network.training_norms() else len(batches) - kept
+        leaves.before_gradient(first, labels, work.step)
+        for repeat in range(repeats):
+            self._catch_up(work, first, repeat)
+        return work.heads_first(batches, first)
 
-    def _catch_up(self, work: Accumulation, first: FirstPass) -> None:
+    def _catch_up(self, work: Accumulation, first: FirstPass, repeat: int) -> None:
         """Train the drawn splits alone, so that the backbone does not learn from a tree that lags.
 
-        These are plain steps, as long as those that momentum would reach at the full rate.
+        It is a plain step, as long as those that momentum would reach at the full rate.
         """
-        network, train = self.network, self.config.train
-        steps = self.config.forest.catch_up_steps_at(work.step)
-        for repeat in range(steps if self.catches_up else 0):
-            work.heads_alone(first, repeat)
-            for head in network.heads:
-                splits = head.active_parameters()
-                with self.clock("communication"):
-                    self.ranks.sum_([gradient_of(each) for each in splits])
-                with self.clock("update"), torch.no_grad():
-                    head.precondition()
-                    rate = train.lr * head.lr_multiplier / (1 - train.momentum)
-                    for each in splits:
-                        each.sub_(gradient_of(each), alpha=rate).grad = None
-                    head.constrain()
+        train = self.config.train
+        work.heads_alone(first, repeat)
+        for head in self.network.heads:
+            splits = head.active_parameters()
+            with self.clock("communication"):
+                self.ranks.sum_([gradient_of(each) for each in splits])
+            with self.clock("update"), torch.no_grad():
+                head.precondition()
+                rate = train.lr * head.lr_multiplier / (1 - train.momentum)
+                for each in splits:
+                    each.sub_(gradient_of(each), alpha=rate).grad = None
+                head.constrain()
 
     def _average_batch_norm(self, share: Tensor) -> None:
         """Keep one set of running statistics, so that every rank holds the same network."""

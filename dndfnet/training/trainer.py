@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from dndfnet import outages
+from dndfnet.config.limits import FEWEST_TO_STANDARDIZE
 from dndfnet.config.registry import plugin_code
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Batch, Request, load
@@ -54,7 +55,6 @@ from dndfnet.training.watchdog import Symptoms, Watchdog
 log = logging.getLogger(__name__)
 
 _SAMPLES_FOR_STATISTICS = 2000
-_FEWEST_TO_STANDARDIZE = 3  # with fewer, a step could have one sample, whose features would be zero
 
 
 def train(config: Config, ranks: Ranks, stop: Event) -> bool:
@@ -136,18 +136,21 @@ class Trainer:
         self.config, self.ranks, self.images, self.held_out = config, ranks, images, held_out
         # The run stores the settings before the planner sized any: its next device may be another.
         self.given = given or config
-        self.sampler = Sampler(len(images), config.train, config.seed, ranks.rank, ranks.size)
         if checkpoint:
             self.network = Network(config, len(images.classes)).to(ranks.device)
         else:
             self.network = first_network(config, images.classes, ranks)
         self.network.lay_out(layout_for(ranks.device, config))
-        if self.network.standardizes_by_batch and config.train.batch_size < _FEWEST_TO_STANDARDIZE:
+        if self.network.standardizes_by_batch and config.train.batch_size < FEWEST_TO_STANDARDIZE:
             raise UserError(
                 f"A batch of {config.train.batch_size} is too small to standardize features by. "
-                f"Give at least train.batch_size={_FEWEST_TO_STANDARDIZE}, or "
+                f"Give at least train.batch_size={FEWEST_TO_STANDARDIZE}, or "
                 "network.standardize_features=false."
             )
+        labels = images.labels if self.network.measures_a_part else None
+        self.sampler = Sampler(
+            len(images), config.train, config.seed, ranks.rank, ranks.size, labels
+        )
         self.training_step = TrainingStep(self.network, config, ranks)
         self.training_step.optimizer.suit_decay_to(len(images))
         self.training_step.leaves.suit_to(images.labels)
@@ -287,7 +290,8 @@ class Trainer:
             return self._look_ahead(stream, state.step + 1, wishes, totals)
 
         if unreadable < len(indices):
-            result = training_step.run(state.step, batches, self.images.labels[indices], rate, read)
+            labels, measured = self.images.labels[indices], sampler.measured(indices)
+            result = training_step.run(state.step, batches, labels, rate, read, measured)
         else:
             result = StepResult()
             read(None)
@@ -401,7 +405,7 @@ class Trainer:
 
     @contextmanager
     def _pass(self, indices: np.ndarray, epoch: int) -> Iterator[Iterator[Batch]]:
-        requests = (Request(epoch, part) for part in self.sampler.micro_batches(indices))
+        requests = (Request(epoch, part) for part in self.sampler.share(indices))
         with self._load(requests) as batches:
             yield self.ranks.all_or_none(batches)
 

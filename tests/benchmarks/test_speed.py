@@ -45,7 +45,10 @@ def test_every_race_runs_and_reaches_the_page(tmp_path, monkeypatch):
     assert RATIOS["routed"].title in text
     titles = [event.title for name, event in RATIOS.items() if not name.startswith("bfloat16")]
     assert [title for title in titles if title not in page.with_suffix(".csv").read_text()] == []
-    assert json.loads(page.with_suffix(".json").read_text())["races"].keys() == RACES.keys()
+    races = json.loads(page.with_suffix(".json").read_text())["races"]
+    assert races.keys() == RACES.keys()
+    assert {"backbone", "heads"} <= races["step-paper"][OURS]["phases"].keys()
+    assert "| Backbone | Heads |" in text
     assert page.with_suffix(".png").exists()
 
 

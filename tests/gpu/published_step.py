@@ -1,7 +1,9 @@
 """One rank's share of a published step, on a stand-in GPU without values."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import islice
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -29,7 +31,7 @@ def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None)
     """The first step is dense and catches up; any other goes by class.
 
     It has no values, so the supports are made up, and it cannot count the host's waits.
-    Only the first `real_passes` micro-batches of each pass really go through the network.
+    Only the first `real_passes` micro-batches of each kind of pass really go through the network.
     """
     config = run_config(["experiment=paper", *overrides])
     plan = sized_for(make_plan(config, TRAINING_IMAGES, CLASSES, ranks, True), int(gib * GIB))
@@ -46,18 +48,19 @@ def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None)
         lambda features: ClassShard(features.clone(), labels % own.stop, own, [own], None)
     )
     training_step = TrainingStep(network.to(DEVICE), config, Ranks(DEVICE))
-    order = Sampler(TRAINING_IMAGES, config.train, ranks=ranks)
-    parts, side = order.micro_batches(np.arange(config.train.batch_size)), config.data.image_size
-    pixels = torch.zeros(len(parts[0]), side, side, 3, dtype=torch.uint8, device="meta")
+    everything, side = np.arange(config.train.batch_size), config.data.image_size
+    order = Sampler(TRAINING_IMAGES, config.train, ranks=ranks, labels=everything % CLASSES)
+    parts = order.micro_batches(everything)
+    pixels = torch.zeros(max(map(len, parts)), side, side, 3, dtype=torch.uint8, device="meta")
     batches = [
         Batch(pixels[: len(part)], part % CLASSES, part, [])
         for part in map(torch.from_numpy, parts)
     ]
     if real_passes:
-        _skip_most_micro_batches(network, len(batches), real_passes)
+        _skip_most_micro_batches(network, real_passes)
 
     built, card.operations = len(card.allocations), 0
-    training_step.enqueue(step, batches, np.zeros(config.train.batch_size), rate=0.1)
+    training_step.enqueue(step, batches, everything, 0.1, order.measured(everything))
     # Later steps meet the blocks that the first has left.
     trace = card.allocations[:built] + 3 * _balanced(card.allocations[built:])
     return {
@@ -67,20 +70,26 @@ def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None)
         "peak_gib": int(np.cumsum([size for _, size in trace]).max()) / GIB,
         "fits": allocator.fits(trace, plan.allocator_bytes(int(gib * GIB))),
         "operations": card.operations,
-        "kept_samples": config.train.kept_samples,
         "products": card.products,
     }
 
 
-def _skip_most_micro_batches(network, micro_batches, passes):
-    real, calls = network.raw_features, iter(range(2 * micro_batches))
+def _skip_most_micro_batches(network, passes):
+    calls = Counter()
 
-    def raw_features(images):
-        if next(calls) % micro_batches < passes:
-            return real(images)
-        return [torch.empty(len(images), width, device=DEVICE) for width in network.widths]
+    def mostly_skipped(real, images_of):
+        def features(*given):
+            calls[kind := (real, torch.is_grad_enabled())] += 1
+            if calls[kind] <= passes:
+                return real(*given)
+            count = len(images_of(given[-1]))
+            return [torch.empty(count, width, device=DEVICE) for width in network.widths]
 
-    network.raw_features, parts = raw_features, Accumulation._parts
+        return features
+
+    network.raw_features = mostly_skipped(network.raw_features, lambda images: images)
+    Accumulation._single_pass = mostly_skipped(Accumulation._single_pass, attrgetter("images"))
+    parts = Accumulation._parts
     Accumulation._parts = lambda *given: islice(parts(*given), passes)
 
 

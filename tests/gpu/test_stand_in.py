@@ -106,13 +106,9 @@ def test_by_class_two_ranks_end_as_one_dense_cpu_does(vectors, tmp_path):
 
 def test_the_host_waits_six_times_in_a_step_of_the_papers_three_forests(small, tmp_path):
     """Only the threshold for going by class is lowered. The first step also catches up."""
-    train = ["train", "experiment=paper", *small, *NO_BATCH_NORM, "network.side_layers=false"]
-    train += [
-        "data.image_size=32",
-        "train.batch_size=21",
-        "train.micro_batch_size=6",
-        "device=cuda",
-    ]
+    train = ["train", "experiment=paper", *small, "backbone.name=googlenet", "data.image_size=32"]
+    train += ["train.batch_size=21", "train.micro_batch_size=10", "train.statistics_samples=6"]
+    train += ["device=cuda", "train.lr=0.002"]
     train += ["forest.trees=1", "forest.catch_up_turns=1", "forest.leaf_iterations=2"]
     train += ["data.workers=0", "train.eval_train_images=0", f"run_dir={tmp_path}/run"]
     (((outcome,), _, steps, _), _) = Job(2, by_class_on_the_card, Card((6, 0)), [train]).results()
@@ -155,11 +151,7 @@ def test_the_sizes_that_the_planner_chose_are_recorded_and_tf32_is_on_by_name(ve
     train += ["train.batch_size=16", "forest.leaf_iterations=1", "cluster.memory_gib=8"]
     _, card, _, state = run([*train, f"run_dir={tmp_path}/a"])
     (start,) = json.loads((tmp_path / "a/provenance.json").read_text())["starts"]
-    assert start["planned"].keys() == {
-        "train.micro_batch_size",
-        "train.kept_samples",
-        "forest.routing_cache_gib",
-    }
+    assert start["planned"].keys() == {"train.micro_batch_size", "forest.routing_cache_gib"}
     assert state["matmul"] and card.allowed_share == pytest.approx((8 - 0.9) / 16)
 
 
@@ -169,9 +161,9 @@ def test_too_little_host_memory_is_refused(vectors, tmp_path, monkeypatch):
     assert "host memory" in outcome.output and "--mem=3G" in outcome.output
 
 
-def test_a_published_step_on_a_large_card_keeps_activations_and_takes_few_operations():
+def test_a_published_step_on_a_large_card_takes_few_operations():
     (step,) = Job(1, partial(published_step, step=1000), 80, (8, 0), 12).results()
-    assert step["operations"] < 20_000 and step["kept_samples"] > 2000 and step["fits"]
+    assert step["operations"] < 20_000 and step["fits"]
     assert {sizes for sizes in step["products"] if {32_767, 500} & set(sizes)} == set()
 
 

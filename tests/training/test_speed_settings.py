@@ -4,7 +4,6 @@ import os
 import shutil
 import threading
 from contextlib import closing, nullcontext
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -137,27 +136,3 @@ def test_a_save_holds_the_state_at_its_start(tmp_path, monkeypatch, override, in
         saver.wait()
     assert (writers != [loop]) == in_background
     assert np.load(tmp_path / "step-00000001.npz")["weight"].tolist() == [1, 1, 1]
-
-
-@pytest.mark.parametrize(("kept", "passes"), [(5, 2 * 21 - 4), (100, 21)])
-def test_kept_activations_spare_the_second_pass_and_change_no_bit(small, tmp_path, kept, passes):
-    train = ["experiment=paper", *small, *NO_BATCH_NORM, "backbone.taps=1", "data.image_size=32"]
-    train += ["train.batch_size=21", "train.epochs=1", "data.workers=0", "train.micro_batch_size=5"]
-    train += ["forest.initial_leaves=class_blocks"]
-    succeed("train", *train, f"run_dir={tmp_path}/twice")
-    seen, original = [], Network.raw_features
-
-    def counted(network, images):
-        seen.append(len(images) * network.training)
-        return original(network, images)
-
-    step = TrainingStep.run
-
-    def one_step(*arguments):
-        with mock.patch.object(Network, "raw_features", counted):
-            return step(*arguments)
-
-    with mock.patch.object(TrainingStep, "run", one_step):
-        succeed("train", *train, f"train.kept_samples={kept}", f"run_dir={tmp_path}/kept")
-    assert sum(seen) == passes
-    assert_same_run(tmp_path / "kept", tmp_path / "twice")

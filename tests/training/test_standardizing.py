@@ -28,14 +28,14 @@ from tests.processes import succeed_on
 STANDARDIZED = [*NO_BATCH_NORM, "network.standardize_features=true"]
 
 
-def loss_in_float64(network, images, labels):
+def loss_in_float64(network, images, labels, measured):
     """The whole batch at once, under plain autograd."""
     total = 0
     tapped = network.backbone(network.backbone.standardize(images).double())
     for number, (neck, head) in enumerate(zip(network.necks, network.heads, strict=True)):
         x = neck(tapped[: number + 1])
-        variance = x.var(0, correction=0)
-        z = (x - x.mean(0)) / ((variance + variance.mean()) / 2 + 1e-5).sqrt()
+        variance = x[:measured].var(0, correction=0)
+        z = (x - x[:measured].mean(0)) / ((variance + variance.mean()) / 2 + 1e-5).sqrt()
         voters = (
             torch.stack(list(head.members(z))) if head.trees else head.linear(z).softmax(1)[None]
         )
@@ -46,8 +46,10 @@ def loss_in_float64(network, images, labels):
 @pytest.mark.parametrize(
     ("head", "when"), [("forest", "before"), ("forest", "after"), ("softmax", "after")]
 )
-@pytest.mark.parametrize("sizes", [[9], [4, 0, 1, 4]])
-def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, when, sizes):
+@pytest.mark.parametrize(
+    ("sizes", "measured"), [([9], None), ([4, 0, 1, 4], None), ([0, 4, 1, 0, 4], 2)]
+)
+def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, when, sizes, measured):
     settings = [f"head={head}", f"train.micro_batch_size={max(sizes)}", "network.dropout=[0,0,0]"]
     settings += ["forest.leaf_schedule=batch", "forest.reference_trees=2"]
     config = run_config([*SMALL, *STANDARDIZED, *settings, f"forest.fit_when={when}"])
@@ -59,15 +61,14 @@ def test_the_gradient_is_that_of_the_whole_batch_in_float64(head, when, sizes):
     parts = (each.split(sizes) for each in (images, labels, torch.arange(9)))
     training_step = TrainingStep(network, config, Ranks(torch.device("cpu")))
     training_step.optimizer.step = lambda rate: None
-    result = training_step.run(
-        0, [Batch(*part, []) for part in zip(*parts, strict=True)], labels.numpy(), 0
-    )
+    batches = [Batch(*part, []) for part in zip(*parts, strict=True)]
+    result = training_step.run(0, batches, labels.numpy(), 0, measured=measured)
 
     reference = copy.deepcopy(network).double()
     reference.zero_grad()
     for tree, leaves in zip(reference.trees, initial_leaves, strict=True):
         tree.leaves = leaves if when == "after" else tree.leaves
-    loss = loss_in_float64(reference, images, labels)
+    loss = loss_in_float64(reference, images, labels, sum(sizes[:measured]))
     loss.backward()
     assert result.loss == pytest.approx(loss.item(), rel=1e-4)
     ours, exact = (

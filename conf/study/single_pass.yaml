@@ -1,0 +1,25 @@
+# Whether a part of each batch may give the statistics: `paper` over its real 13,000 steps, with
+# LeNet-5 on ten classes of Tiny ImageNet. The statistics of 25 samples are far noisier than those
+# of the preset's 2,000. It takes an hour on a core.
+#   python train.py study=single_pass data.root=DIR
+settings: >-
+  experiment=paper backbone.name=lenet backbone.taps=1 data.image_size=28 data.workers=0
+  data.first_classes=10 data.train_per_class=130 data.holdout_per_class=300 forest.depth=8
+  train.batch_size=100 train.eval_every=50 train.eval_train_images=0
+scoring: split=holdout
+
+stages:
+  data: { kind: pack, gpus: 0 }
+  part:
+    reads: data
+    settings: train.statistics_samples=25 train.micro_batch_size=75
+    seeds: [0, 1]
+  whole:
+    like: part
+    settings: train.statistics_samples=null train.micro_batch_size=100
+
+rows:
+  A quarter of the batch: { stage: part }
+  The whole batch: { stage: whole }
+differences:
+  A part for the whole: [A quarter of the batch, The whole batch]
