@@ -1,9 +1,12 @@
 """Reading Hydra overrides, and applying them to the presets in conf/."""
 
 import difflib
+import json
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -17,13 +20,13 @@ from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dndfnet import outages
 from dndfnet.config.base import Settings
 from dndfnet.config.run import Config, flatten
-from dndfnet.errors import UserError
+from dndfnet.errors import UserError, counted
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when it is installed, and beside it in a clone.
@@ -103,26 +106,73 @@ def composed(
         _require_known(override, known, groups, config_dir)
     chosen = {each.key_or_group: each.value() for each in overrides if each.key_or_group in groups}
     try:
-        config = OmegaConf.create(defaults)
+        values = deepcopy(defaults)
         if groups:
             presets = tuple(f"{group}={name}" for group, name in chosen.items())
-            config.merge_with(_presets(presets, config_dir, outages.commands if config_dir else 0))
-            config.experiment = chosen.get("experiment", config.experiment)
+            _merge(values, _presets(presets, config_dir, outages.commands if config_dir else 0))
+            values["experiment"] = chosen.get("experiment", values["experiment"])
         for override in overrides:
             if override.key_or_group not in groups:
-                OmegaConf.update(config, override.key_or_group, override.value(), merge=True)
-        for key, value in _values_of(config).items():
-            if value == _PYTHONS_NULL:  # in a recipe, or among a sweep's values
-                OmegaConf.update(config, key, None)
-        if began := os.environ.get("DNDFNET_FIRST_START"):  # so that a requeued job finds its run
-            moment = datetime.fromtimestamp(int(began))
-            OmegaConf.register_new_resolver("now", lambda form: moment.strftime(form), replace=True)
-        for key in path_keys:
-            if (path := OmegaConf.select(config, key)) is not None:
-                OmegaConf.update(config, key, _absolute(path))
-        return cast(dict, OmegaConf.to_container(config, resolve=True))
+                assign(values, override.key_or_group, override.value())
+        _merge(values, _resolved(_interpolated(values), (*os.environ.items(),), outages.commands))
     except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
         raise UserError(" ".join(str(error.__cause__ or error).splitlines()[:4])) from error
+    for group, own in defaults.items():
+        if own and isinstance(own, dict) and not isinstance(values[group], dict):
+            raise UserError(f"{group} is a group of settings, such as {group}.{next(iter(own))}.")
+    for key, value in flatten(values).items():
+        if key in path_keys and value is not None:
+            assign(values, key, _absolute(value))
+    return values
+
+
+def assign(values: dict[str, Any], key: str, value: Any) -> None:
+    """By dotted key. Its last part may be a place in a list."""
+    name, _, rest = key.partition(".")
+    if isinstance(own := values.get(name), list) and rest:
+        if rest not in map(str, range(-len(own), len(own))):
+            raise UserError(f"There is no {key}, as that list has {counted(len(own), 'value')}.")
+        own[int(rest)] = value
+    elif rest:
+        values[name] = own if isinstance(own, dict) else {}
+        assign(values[name], rest, value)
+    else:
+        _merge(values, {name: value})
+
+
+def _merge(values: dict[str, Any], others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        if isinstance(value, dict):
+            values[name] = values[name] if isinstance(values.get(name), dict) else {}
+            _merge(values[name], value)
+        else:  # a recipe, or one of a sweep's values, may have Python's null too
+            values[name] = None if value == _PYTHONS_NULL else deepcopy(value)
+
+
+def _interpolated(values: dict[str, Any]) -> str:
+    """As JSON, the values that have a ${…}, and those that they may name.
+
+    OmegaConf takes 20 ms for all the settings, which a study would pay thousands of times.
+    """
+    text = " ".join(filter(lambda each: "${" in each, map(str, flatten(values).values())))
+    named = {*re.findall(r"\w+", text)}
+
+    def part(group: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: part(value) if isinstance(value, dict) and f"{name}}}" not in text else value
+            for name, value in group.items()
+            if isinstance(value, dict) or "${" in str(value) or name in named
+        }
+
+    return json.dumps(part(values), default=str)
+
+
+@lru_cache
+def _resolved(values: str, environment: tuple[tuple[str, str], ...], _command: int) -> Any:
+    if began := dict(environment).get("DNDFNET_FIRST_START"):  # a requeued job must find its run
+        moment = datetime.fromtimestamp(int(began))
+        OmegaConf.register_new_resolver("now", lambda form: moment.strftime(form), replace=True)
+    return OmegaConf.to_container(OmegaConf.create(json.loads(values)), resolve=True)
 
 
 class Layer(NamedTuple):
@@ -138,13 +188,13 @@ def layers(overrides: Sequence[Override]) -> list[Layer]:
     if config_dir := _config_dir(overrides):
         files = _files(chosen, config_dir, outages.commands)
     else:  # ours can pass for one
-        files = [Layer(_values_of(_presets(chosen, None, 0)), False)]
+        files = [Layer(flatten(_presets(chosen, None, 0)), False)]
     command = {each.key_or_group: each.value() for each in overrides}
     return [Layer(flatten(Config.defaults()), False), *files, Layer(command, True)]
 
 
 @lru_cache
-def _presets(chosen: tuple[str, ...], config_dir: str | None, _command: int) -> DictConfig:
+def _presets(chosen: tuple[str, ...], config_dir: str | None, _command: int) -> dict[str, Any]:
     """Composing takes a tenth of a second, which a sweep would pay for each of its runs."""
     if config_dir:
         _files(chosen, config_dir, _command)  # which refuses what Hydra would pass over
@@ -152,8 +202,7 @@ def _presets(chosen: tuple[str, ...], config_dir: str | None, _command: int) -> 
         presets = compose("config", [*chosen, *search_path])
     if OmegaConf.is_dict(presets.get("experiment")):
         raise UserError("Begin the experiment's file with the line '# @package _global_'.")
-    OmegaConf.set_struct(presets, False)  # they hold only a few of the keys
-    return presets
+    return cast(dict, OmegaConf.to_container(presets))
 
 
 @lru_cache
@@ -231,6 +280,6 @@ def _require_known(
 
 
 def _absolute(path: Any) -> Any:
-    if OmegaConf.is_list(path):
+    if isinstance(path, list):
         return [_absolute(one) for one in path]
     return str(Path(str(path)).expanduser().absolute())

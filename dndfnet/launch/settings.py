@@ -14,7 +14,7 @@ from pydantic import create_model
 from dndfnet.config import evaluation
 from dndfnet.config.base import Settings
 from dndfnet.config.evaluation import EvalConfig
-from dndfnet.config.overrides import Layer, composed, layers, parse, take_own
+from dndfnet.config.overrides import Layer, assign, composed, layers, parse, take_own
 from dndfnet.config.registry import head_settings
 from dndfnet.config.run import PATH_KEYS, Config, as_typed, flatten
 from dndfnet.config.training import USUAL_RATES
@@ -179,8 +179,7 @@ def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Con
     presets = flatten(values)
     own = inherited(RunDir(values["run_dir"]), values["experiment"], given)
     for key, value in own.items():
-        group, _, name = key.rpartition(".")
-        (values.setdefault(group, {}) if group else values)[name] = value
+        assign(values, key, value)
     if isinstance(values["planned"], list | tuple):
         values["planned"] = [key for key in values["planned"] if key not in given]
     config = checked(OverriddenConfig, values | {"overridden": sorted(given)})

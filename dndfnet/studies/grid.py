@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
 
-from dndfnet.config.overrides import parse, swept_values
+from dndfnet.config.overrides import assign, parse, swept_values
 from dndfnet.config.run import PATH_KEYS, Config
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
@@ -219,8 +219,7 @@ def with_values(config: Config, values: Mapping[str, Any], given: Iterable[str] 
     """A checked copy with these values, by dotted key."""
     nested = config.model_dump(mode="json")
     for key, value in values.items():
-        group, _, name = key.rpartition(".")
-        (nested.setdefault(group, {}) if group else nested)[name] = value
+        assign(nested, key, value)
     return checked(OverriddenConfig, nested | {"overridden": sorted(given)})
 
 

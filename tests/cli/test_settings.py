@@ -5,7 +5,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from dndfnet.config import overrides
-from dndfnet.config.run import differences
+from dndfnet.config.run import Config, differences
 from dndfnet.evaluation import published
 from dndfnet.launch.settings import run_config
 from dndfnet.studies.grid import Grid
@@ -116,13 +116,37 @@ def test_a_run_keeps_its_settings_when_its_presets_change(on_vectors, tmp_path, 
 
     def changed(*choice):
         later = {"forest": {"floor": 0.1}, "train": {"momentum": 0.5}, "data": {"flip": True}}
-        return OmegaConf.merge(presets(*choice), later)
+        return OmegaConf.to_container(OmegaConf.merge(presets(*choice), later))
 
     monkeypatch.setattr(overrides, "_presets", changed)
     assert run_config([*arguments, f"run_dir={tmp_path}/new"]).forest.floor == 0.1
     assert differences(before, run_config(arguments)) == {}
     assert "train.momentum: was 0.9" in refusal("train", *arguments, "train.momentum=0.5")
     assert "Continuing from step 1" in succeed("train", *arguments)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "mlp.depth=${forest.trees} forest.trees=${train.epochs} head=mlp",
+        "forest.trees=${.depth} data.cache_dir=/a/${experiment}-${forest.trees}",
+        "network.dropout.1=0.5 train.momentum=${network.dropout.1}",
+        "network.dropout=[0,'${train.momentum}',0] network.loss_weights=${network.dropout}",
+        "seed=${oc.select:nothing,4} wandb.project=${oc.env:A_PROJECT}",
+    ],
+)
+def test_interpolations_give_what_omegaconf_makes_of_all_settings(given, monkeypatch):
+    parsed = overrides.parse(given.split(), ())
+    for project in ("one", "another"):
+        monkeypatch.setenv("A_PROJECT", project)
+        whole = OmegaConf.merge(Config.defaults(), overrides._presets((), None, 0))
+        for each in parsed:
+            OmegaConf.update(whole, each.key_or_group, each.value())
+        assert overrides.composed(Config, parsed) == OmegaConf.to_container(whole, resolve=True)
+
+
+def test_a_place_past_the_end_of_a_list_is_refused():
+    assert "has 3 values" in refusal("train", "network.dropout.3=0.5")
 
 
 def test_pythons_none_is_null():
