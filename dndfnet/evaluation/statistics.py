@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy.special import bdtr, betaincinv, ndtri, stdtrit  # scipy.stats is slow to import
 
 _CHANCE = 0.05  # that an interval misses the truth
 _POWER = 0.8
@@ -13,8 +13,9 @@ _POWER = 0.8
 def error_interval(errors: np.ndarray, chance: float = _CHANCE) -> tuple[float, float]:
     """Clopper and Pearson's exact interval, from each image's error. Ties widen it outward."""
     total = round(float(errors.sum()), 6)
-    low = stats.binomtest(int(np.floor(total)), len(errors)).proportion_ci(1 - chance).low
-    high = stats.binomtest(int(np.ceil(total)), len(errors)).proportion_ci(1 - chance).high
+    n, least, most = len(errors), np.floor(total), np.ceil(total)
+    low = betaincinv(least, n - least + 1, chance / 2) if least else 0
+    high = betaincinv(most + 1, n - most, 1 - chance / 2) if most < n else 1
     return 100 * float(low), 100 * float(high)
 
 
@@ -46,17 +47,15 @@ def paired(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> Paired
     gaps, chance = 100 * (ours - theirs), _CHANCE / comparisons
     only_ours = round(float(ours @ (1 - theirs)))
     only_theirs = round(float(theirs @ (1 - ours)))
-    discordant = only_ours + only_theirs
-    p = float(stats.binomtest(only_ours, discordant).pvalue) if discordant else 1.0
+    p = min(1.0, 2 * float(bdtr(min(only_ours, only_theirs), only_ours + only_theirs, 0.5)))
     mean = float(gaps.mean())
     if len(gaps) > 1 and gaps.std() > 0:
-        low, high = stats.t.interval(1 - chance, len(gaps) - 1, mean, stats.sem(gaps))
+        low, high = _student(mean, gaps.var(ddof=1) / len(gaps), len(gaps) - 1, chance)
     else:
         # No spread to go by. Images of another kind may yet exist, in up to this share.
         unseen = error_interval(np.zeros(len(gaps)), chance)[1] / 100
         low, high = mean - unseen * (100 + mean), mean + unseen * (100 - mean)
-    interval = max(float(low), -100.0), min(float(high), 100.0)
-    return Paired(mean, interval, only_ours, only_theirs, p, chance)
+    return Paired(mean, _possible(low, high), only_ours, only_theirs, p, chance)
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class OverSeeds:
     def detectable(self) -> float:
         """The true difference that would be found about four times in five, given this spread."""
         half = (self.interval[1] - self.interval[0]) / 2
-        return min(half * float(1 + stats.norm.ppf(_POWER) / stats.norm.ppf(1 - _CHANCE / 2)), 100)
+        return min(half * float(1 + ndtri(_POWER) / ndtri(1 - _CHANCE / 2)), 100)
 
 
 def over_seeds(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> OverSeeds:
@@ -115,5 +114,9 @@ def welch_interval(
         return None
     freedom = variances.sum() ** 2 / (variances**2 / [len(side) - 1 for side in sides]).sum()
     gap = sides[0].mean() - sides[1].mean()
-    low, high = stats.t.interval(1 - chance, freedom, gap, np.sqrt(variances.sum()))
-    return float(low), float(high)
+    return _student(gap, variances.sum(), freedom, chance)
+
+
+def _student(mean: float, variance: float, freedom: float, chance: float) -> tuple[float, float]:
+    half = stdtrit(freedom, 1 - chance / 2) * np.sqrt(variance)
+    return float(mean - half), float(mean + half)

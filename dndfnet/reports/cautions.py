@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.stats import entropy
+from scipy.special import entr
 
 from dndfnet.config.model import ForestConfig
 from dndfnet.config.run import as_typed
@@ -52,7 +52,9 @@ def poor_fit(loser: Row, winner: Row, at_its_best_rate: bool) -> Iterator[str]:
 def at_chance(winner: Row) -> Iterator[str]:
     """Overfitting alone can spoil the log-loss, so the error must be near chance's too."""
     shares = np.bincount(winner.result.labels) / len(winner.result.labels)
-    if winner.log_loss >= entropy(shares) and winner.errors(1).mean() > 0.75 * (1 - shares.max()):
+    if winner.log_loss >= entr(shares).sum() and winner.errors(1).mean() > 0.75 * (
+        1 - shares.max()
+    ):
         yield sentence(
             f"{winner.subject} is hardly better than chance. Check the data, and try more "
             "train.epochs"

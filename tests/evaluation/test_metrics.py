@@ -79,14 +79,14 @@ def test_random_cases_match_scipy(seed):
     random = np.random.default_rng(seed)
     ours, theirs = (random.binomial(1, rate, 500).astype(float) for rate in (0.2, 0.3))
     wrong = ours.sum()
-    beta = stats.beta.ppf([0.025, 0.975], [wrong, wrong + 1], [501 - wrong, 500 - wrong])
-    assert error_interval(ours) == pytest.approx(100 * beta)
+    exact = np.array(stats.binomtest(int(wrong), 500).proportion_ci())
+    assert error_interval(ours) == pytest.approx(100 * exact)
     test = paired(ours, theirs)
     assert test.interval == pytest.approx(
         stats.ttest_rel(100 * ours, 100 * theirs).confidence_interval()
     )
     counts = (ours > theirs).sum(), (ours < theirs).sum()
-    assert test.mcnemar_p == pytest.approx(2 * stats.binom.cdf(min(counts), sum(counts), 0.5))
+    assert test.mcnemar_p == pytest.approx(stats.binomtest(int(counts[0]), int(sum(counts))).pvalue)
     a, b = random.normal(10, 1, 3), random.normal(12, 2, 4)
     va, vb = a.var(ddof=1) / 3, b.var(ddof=1) / 4
     freedom = (va + vb) ** 2 / (va**2 / 2 + vb**2 / 3)
