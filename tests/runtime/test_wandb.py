@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -83,7 +84,8 @@ def test_every_row_arrives_though_the_jobs_sigterm_kills_wandbs_own_process(smal
             time.sleep(0.05)
         ours = [p for p in psutil.Process().children() if str(tmp_path) in " ".join(p.cmdline())]
         for process in (*ours, *ours[0].children(recursive=True)):
-            process.terminate()
+            with suppress(psutil.NoSuchProcess):  # wandb also starts short-lived ones
+                process.terminate()
     assert sum(record.HasField("history") for record in records(tmp_path / "run")) == 6
 
 
