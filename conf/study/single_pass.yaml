@@ -1,17 +1,15 @@
 # Whether a part of each batch may give the statistics: `paper` over its real 13,000 steps, with
-# LeNet-5 on ten classes of Tiny ImageNet. The statistics of 25 samples are far noisier than those
-# of the preset's 2,000. It takes an hour on a core.
-#   python train.py study=single_pass data.root=DIR
+# LeNet-5 on MNIST. The statistics of 25 samples are far noisier than those of the preset's 2,000.
+# It takes an hour on a core.
+#   python train.py study=single_pass data.root=MNIST
 settings: >-
-  experiment=paper backbone.name=lenet backbone.taps=1 data.image_size=28 data.workers=0
-  data.first_classes=10 data.train_per_class=130 data.holdout_per_class=300 forest.depth=8
-  train.batch_size=100 train.eval_every=50 train.eval_train_images=0
+  experiment=paper backbone.name=lenet backbone.taps=1 data.builtin=mnist data.image_size=28
+  data.workers=0 data.holdout_per_class=1000 forest.depth=8
+  train.batch_size=100 train.epochs=26 train.eval_every=2 train.eval_train_images=0
 scoring: split=holdout
 
 stages:
-  data: { kind: pack, gpus: 0 }
   part:
-    reads: data
     settings: train.statistics_samples=25 train.micro_batch_size=75
     seeds: [0, 1]
   whole:

@@ -36,7 +36,7 @@ stages:
       forest.max_norm=1,2,4 softmax.label_smoothing=0,0.1,0.2
       data.first_classes=25 data.train_per_class=1200 data.holdout_per_class=100
       forest.depth=10 train.batch_size=2500 train.epochs=1084 train.eval_every=20
-      train.statistics_samples=500
+      train.statistics_samples=250
     keeps: [data.first_classes, forest.depth, train.batch_size, train.epochs]
     gate: 1.1
     tasks: 9
