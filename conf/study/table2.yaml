@@ -113,10 +113,13 @@ smaller:
     stages.forest.gpus=1 stages.control.gpus=1
   - >-
     data.first_classes=25 train.batch_size=2500 forest.depth=10 data.image_size=64
+    train.statistics_samples=250
     stages.forest.gpus=1 stages.control.gpus=1
   - >-
     data.first_classes=25 train.batch_size=2500 forest.depth=10 data.image_size=64
+    train.statistics_samples=250
     stages.forest.gpus=1 stages.control.gpus=1 train.epochs=250 stages.pilot.train.epochs=271
   - >-
     data.first_classes=25 train.batch_size=2500 forest.depth=10 data.image_size=32
+    train.statistics_samples=250
     stages.forest.gpus=1 stages.control.gpus=1 train.epochs=100 stages.pilot.train.epochs=108

@@ -454,8 +454,9 @@ def _departures(report: Report, records: Sequence[Record]) -> Table:
         ["Run", "Override", "Ours", "Published"],
         rows,
         f"Each run is held against the paper's {report['benchmark']} model with the same head, if "
-        "there is one. Settings that were never published, such as the forests' learning rate, "
-        "cannot appear.",
+        "there is one. So a softmax control departs from the paper's softmax wherever it follows "
+        "the forest's recipe. Settings that were never published, such as the forests' learning "
+        "rate, cannot appear.",
     )
 
 
