@@ -51,14 +51,14 @@ def poor_fit(loser: Row, winner: Row, at_its_best_rate: bool) -> Iterator[str]:
 
 def at_chance(winner: Row) -> Iterator[str]:
     """Overfitting alone can spoil the log-loss, so the error must be near chance's too."""
-    shares = np.bincount(winner.result.labels) / len(winner.result.labels)
-    if winner.log_loss >= entr(shares).sum() and winner.errors(1).mean() > 0.75 * (
-        1 - shares.max()
-    ):
-        yield sentence(
-            f"{winner.subject} is hardly better than chance. Check the data, and try more "
-            "train.epochs"
-        )
+    result = winner.result
+    shares = np.bincount(result.labels) / len(result.labels)
+    # A guess can follow the classes' sizes, but cannot know which of its classes are scored.
+    scored = np.count_nonzero(shares) / (result.among or len(result.classes))
+    loss, error = entr(shares).sum() - np.log(scored), 1 - shares.max() * scored
+    if winner.log_loss >= loss and winner.errors(1).mean() > 0.75 * error:
+        fix = ", and try more train.epochs" if winner.first.saved else ""
+        yield sentence(f"{winner.subject} is hardly better than chance. Check the data{fix}")
 
 
 def on_the_holdout(row: Row) -> Iterator[str]:

@@ -15,6 +15,7 @@ from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.evaluation.published import IMAGENET
 from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
 from dndfnet.launch.evaluating import open_run
+from dndfnet.reports.cautions import at_chance
 from dndfnet.reports.comparison import Pair
 from dndfnet.reports.naming import named
 from dndfnet.reports.summary import obstacles
@@ -240,3 +241,13 @@ def test_the_log_the_status_and_the_report_give_the_last_heads_error(tmp_path):
 def test_a_verdict_on_the_methods_names_the_difference_that_it_could_have_shown():
     said = _power([SimpleNamespace(detectable=2.04)])
     assert said == "; these seeds would usually have shown a true difference of 2.0 points"
+
+
+@pytest.mark.parametrize(("log_loss", "error", "said"), [(3.0, 0.6, False), (7.0, 0.99, True)])
+def test_chance_is_among_all_of_a_models_classes_and_not_those_that_are_scored(
+    log_loss, error, said
+):
+    result = SimpleNamespace(labels=np.arange(20) % 4, among=None, classes=range(1000))
+    row = SimpleNamespace(result=result, log_loss=log_loss, errors=lambda k: np.array([error]))
+    row.subject, row.first = "the model", SimpleNamespace(saved=None)
+    assert [*at_chance(row)] == ["The model is hardly better than chance. Check the data."] * said
