@@ -116,10 +116,10 @@ def composed(
                 assign(values, override.key_or_group, override.value())
         _merge(values, _resolved(_interpolated(values), (*os.environ.items(),), outages.commands))
     except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
-        raise UserError(" ".join(str(error.__cause__ or error).splitlines()[:4])) from error
-    for group, own in defaults.items():
-        if own and isinstance(own, dict) and not isinstance(values[group], dict):
-            raise UserError(f"{group} is a group of settings, such as {group}.{next(iter(own))}.")
+        lines = str(error.__cause__ or error).splitlines()
+        if key := getattr(error, "full_key", None):
+            lines = [f"Cannot work out {key}:", lines[0]]
+        raise UserError(" ".join(lines[:4])) from error
     for key, value in flatten(values).items():
         if key in path_keys and value is not None:
             assign(values, key, _absolute(value))
@@ -159,7 +159,7 @@ def _interpolated(values: dict[str, Any]) -> str:
 
     def part(group: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: part(value) if isinstance(value, dict) and f"{name}}}" not in text else value
+            name: part(value) if isinstance(value, dict) else value
             for name, value in group.items()
             if isinstance(value, dict) or "${" in str(value) or name in named
         }
@@ -221,8 +221,19 @@ def _files(chosen: tuple[str, ...], config_dir: str, _command: int) -> list[Laye
                     f"dndfnet cannot follow the hydra: section of {file}. Remove it, and give "
                     "run_dir=DIR, or --multirun with the values to sweep."
                 )
+            _require_no_group_is_a_value(values, file)
             found.append(Layer(values, file != CONF / name))
     return found
+
+
+def _require_no_group_is_a_value(values: dict[str, Any], file: Path) -> None:
+    """Hydra would let a later preset replace `cluster: gpu` without a word."""
+    for group, own in Config.defaults().items():
+        if own and isinstance(own, dict) and group in values:
+            fix = f"Write its settings below it, such as {next(iter(own))}"
+            if group in _GROUPS:
+                fix += f", or choose a preset on the command line, as {group}=NAME"
+            raise UserError(f"In {file}, {group} has a value, but it is a group. {fix}.")
 
 
 @contextmanager
