@@ -269,6 +269,8 @@ def _covered(ours: Row, theirs: Row, comparison: Comparison) -> str:
 def _model(row: Row) -> str:
     if row.ensemble and row.subject == f"the {row.head}":
         return f"the {row.head} ensemble of {len(row.runs)}"
+    if row.ensemble and row.subject == row.name:  # a name of the user's
+        return f"the ensemble {row.name}"
     return f"the ensemble of {row.name}" if row.ensemble else row.subject
 
 

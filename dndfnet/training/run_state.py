@@ -116,8 +116,10 @@ def _in_code(run: RunDir, config: Config) -> Iterator[Mismatch]:
 def _in_steps(run: RunDir, last: Checkpoint, config: Config, total: int) -> Iterator[Mismatch]:
     epochs, lengths = config.train.epochs, run.lengths() if run.config_file.exists() else []
     if last.step > total:
-        cause = f"has been trained past train.epochs={epochs}, of its {last.config.train.epochs}"
-        yield Mismatch("conflict", cause, f"Give that many, {_OR_ELSE}")
+        cause = f"has been trained past train.epochs={epochs}"
+        yield Mismatch(
+            "conflict", cause, f"Give train.epochs={last.config.train.epochs}, {_OR_ELSE}"
+        )
     if others := set(lengths) - {epochs}:
         length = counted(max(others), "epoch")
         cause = f"has trained for {length}, on another schedule than that of {epochs}"
