@@ -60,6 +60,8 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
         if not isinstance(argument, str) or "=" not in argument:
             raise UserError(f"Expected key=value, not {argument!r}. --help shows examples.")
         key, _, value = argument.partition("=")
+        if (dotted := re.sub(r"\[(-?\d+)\]", r".\1", key)) != key:
+            raise UserError(f"Name a place in a list with a dot, as in {dotted}={value}.")
         if value == _PYTHONS_NULL:
             argument, value = f"{key}=null", "null"
         if key in path_keys or (key == "data.classes" and path_keys):

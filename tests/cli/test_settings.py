@@ -149,6 +149,10 @@ def test_a_place_past_the_end_of_a_list_is_refused():
     assert "has 3 values" in refusal("train", "network.dropout.3=0.5")
 
 
+def test_a_place_in_brackets_is_answered_with_its_spelling():
+    assert "as in network.dropout.1=0.5." in refusal("train", "network.dropout[1]=0.5")
+
+
 def test_pythons_none_is_null():
     config = run_config(["experiment=paper", "train.clip_norm=None", "data.cache_dir=None"])
     assert config.train.clip_norm is config.data.cache_dir is None
