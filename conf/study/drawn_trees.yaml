@@ -1,5 +1,5 @@
 # `paper` from scratch on 40 classes of Tiny ImageNet, with ten drawn trees a forest. A tree has only
-# 29 turns. It takes about an hour on a core.
+# 29 turns. It takes 25 minutes on a core.
 #   python train.py study=drawn_trees data.root=DIR
 settings: experiment=paper data.workers=0 forest.depth=9 train.eval_train_images=0
 scoring: split=holdout
