@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, its default arguments would keep the ranks' group
 from torch import Tensor
 
 from dndfnet import outages
@@ -35,7 +36,12 @@ class Ranks:
     rank: int = 0
     size: int = 1
     on_this_node: int = 1
-    group: dist.ProcessGroup | None = None
+    are_joined: bool = False
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """Not kept here: Gloo's threads live as long as their group, and can abort the exit."""
+        return dist.group.WORLD if self.are_joined else None
 
     @property
     def is_first(self) -> bool:
@@ -262,10 +268,15 @@ def join_ranks(
         dist.init_process_group(
             backend, timeout=timeout, rank=launch.rank, world_size=launch.size, store=store
         )
-        ranks = Ranks(device, launch.rank, launch.size, launch.on_this_node, dist.group.WORLD)
-        ranks.on_each(lambda: try_collectives(ranks))
-        yield ranks
-        dist.barrier()
+        ranks = Ranks(device, launch.rank, launch.size, launch.on_this_node, are_joined=True)
+        try:
+            ranks.on_each(lambda: try_collectives(ranks))
+            yield ranks
+            dist.barrier()
+        except BaseException:
+            if backend == "gloo":  # NCCL would wait for ranks that may never come
+                dist.destroy_process_group()
+            raise
         dist.destroy_process_group()
     except RuntimeError as error:
         # Gloo raises a bare RuntimeError when a peer dies.

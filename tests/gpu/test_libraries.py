@@ -21,7 +21,7 @@ def collectives(kind):
     if kind == "cuda":
         torch.cuda.set_device(rank)
     device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
-    ranks = Ranks(device, rank, size, size, torch.distributed.group.WORLD)
+    ranks = Ranks(device, rank, size, size, are_joined=True)
     try_collectives(ranks)
     return ranks.gather(rank)
 

@@ -1,5 +1,6 @@
 """The number of ranks changes the speed and nothing else."""
 
+import os
 import subprocess
 import sys
 
@@ -7,13 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.runs import free_port
+from benchmarks.runs import free_port, rank_environments
 from dndfnet import Forest
 from dndfnet.errors import UserError
 from dndfnet.runtime.device import require_working
 from dndfnet.runtime.distributed import Launch, slurm_port
 from tests.helpers import NO_BATCH_NORM, REPOSITORY, assert_same_run, metrics, report, succeed
-from tests.processes import Job, succeed_on
+from tests.processes import PATIENCE, Job, succeed_on
 
 TOLERANCE = 1e-3  # of a tensor's largest entry
 
@@ -91,6 +92,31 @@ def test_the_forest_works_under_ddp_and_fits_leaves_over_a_group():
     expected = fitted_and_differentiated(share=False)
     for result in Job(3, fitted_and_differentiated, True).results():
         torch.testing.assert_close(result, expected)
+
+
+LEAVING = """
+import contextlib, pathlib, sys
+from dndfnet.runtime.distributed import join_ranks
+
+def has_threads():
+    names = pathlib.Path("/proc/self/task").glob("*/comm")
+    return any("gloo" in name.read_text() for name in names)
+
+with contextlib.suppress(KeyError), join_ranks("cpu", 1) as ranks:
+    import timm  # as a run does, once it has joined
+    assert has_threads()
+    {"finished": None}[sys.argv[1]]
+assert not has_threads()
+"""
+
+
+@pytest.mark.parametrize("ending", ["finished", "failed"])
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(ending):
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", LEAVING, ending], env=os.environ | environment)
+        for environment in rank_environments(2)
+    ]
+    assert [rank.wait(PATIENCE) for rank in ranks] == [0, 0]
 
 
 def test_a_lone_process_in_an_allocation_is_one_rank():
