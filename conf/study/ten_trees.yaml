@@ -1,4 +1,4 @@
-# Ten drawn trees with 1,300 turns each, on the first problem of `ladder`. It takes 35 minutes on a core.
+# Ten drawn trees with 1,300 turns each, on the first problem of `ladder`. It takes 30 minutes on a core.
 #   python train.py study=ten_trees data.root=DIR
 settings: >-
   experiment=paper backbone.name=resnet18 backbone.pretrained=true backbone.frozen=true
