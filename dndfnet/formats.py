@@ -47,6 +47,7 @@ FORMER_SETTINGS: dict[str, Any] = {
     "backbone.frozen_statistics": False,
     "backbone.lr_multiplier": 1.0,
     "backbone.store_features": True,
+    "backbone.width": 1.0,
     "network.standardize_features": False,
     "forest.catch_up_steps": 0,
     "forest.catch_up_turns": None,

@@ -50,6 +50,14 @@ class BackboneConfig(Settings):
         "Gives GoogLeNet batch norm in place of local response normalisation. The paper has none.",
         when=_may_have_our_batch_norm,
     )
+    width: float = setting(
+        1.0,
+        "A factor on GoogLeNet's channels and side layers. Lower it along with the data, so that "
+        "a small copy of the problem has a small copy of the network.",
+        ge=0.01,
+        le=4,
+        when=lambda c: c.backbone.name == "googlenet",
+    )
     pretrained: bool = setting(False, "Starts from timm's weights, which are downloaded once.")
     frozen: bool = setting(False, "Trains only what follows the backbone, which is far faster.")
     frozen_statistics: bool = setting(

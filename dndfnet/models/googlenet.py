@@ -22,6 +22,11 @@ _POOL_BEFORE = ("4a", "5a")
 _TAPS = ("4a", "4d", "5b")  # the paper's DC0, DC1 and DC2
 
 
+def narrowed(channels: int, width: float) -> int:
+    """A layer's channels under `backbone.width`."""
+    return max(1, round(channels * width))
+
+
 def caffe_xavier(layer: nn.Conv2d | nn.Linear, bias: float = 0.2) -> None:
     """Caffe's Xavier filler counts only the inputs, unlike torch's."""
     nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
@@ -87,25 +92,26 @@ class Inception(nn.Module):
 class GoogLeNet(Backbone):
     """With `batch_norm`, that follows every convolution and replaces the two LRN layers."""
 
-    def __init__(self, batch_norm: bool, taps: int) -> None:
+    def __init__(self, batch_norm: bool, taps: int, width: float = 1.0) -> None:
         # As published, the input is mean-subtracted but keeps its range of 255.
         super().__init__(IMAGENET_MEAN, IMAGENET_STD if batch_norm else (1.0, 1.0, 1.0))
         response_norm = nn.Identity if batch_norm else LocalResponseNorm
+        first, channels = narrowed(64, width), narrowed(192, width)
         self.stem = nn.Sequential(
-            convolution(3, 64, 7, batch_norm, stride=2),
+            convolution(3, first, 7, batch_norm, stride=2),
             _halving_pool(),
-            response_norm(64),
-            convolution(64, 64, 1, batch_norm),
-            convolution(64, 192, 3, batch_norm),
-            response_norm(192),
+            response_norm(first),
+            convolution(first, first, 1, batch_norm),
+            convolution(first, channels, 3, batch_norm),
+            response_norm(channels),
             _halving_pool(),
         )
         self.pool = _halving_pool()
         self.inceptions = nn.ModuleDict()
         self.taps = _TAPS[-taps:]
         self.channels = []
-        channels = 192
-        for name, filters in _INCEPTIONS.items():
+        for name, published in _INCEPTIONS.items():
+            filters = tuple(narrowed(count, width) for count in published)
             self.inceptions[name] = inception = Inception(channels, filters, batch_norm)
             channels = inception.outputs
             if name in self.taps:

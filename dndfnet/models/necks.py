@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dndfnet.forest.modes import is_traced
-from dndfnet.models.googlenet import caffe_xavier, convolution
+from dndfnet.models.googlenet import caffe_xavier, convolution, narrowed
 
 
 def _pool_to_4x4(maps: Tensor) -> Tensor:
@@ -28,16 +28,19 @@ def _pooling_matrix(side: int, like: Tensor) -> Tensor:
 class Neck(nn.Module):
     """Pools each map, joins them by channel, and applies GoogLeNet's side layers if asked to."""
 
-    def __init__(self, channels: int, side_layers: bool, batch_norm: bool, normalize: bool) -> None:
+    def __init__(
+        self, channels: int, side_layers: bool, batch_norm: bool, normalize: bool, factor: float
+    ) -> None:
+        """`factor` is `backbone.width`, which narrows the side layers too."""
         super().__init__()
-        self.width = 1024 if side_layers else channels
+        self.width = narrowed(1024, factor) if side_layers else channels
         self.side_layers = None
         if side_layers:
-            fully_connected = nn.Linear(128 * 4 * 4, self.width)
+            reduced = narrowed(128, factor)
+            fully_connected = nn.Linear(reduced * 4 * 4, self.width)
             caffe_xavier(fully_connected)
-            self.side_layers = nn.Sequential(
-                convolution(channels, 128, 1, batch_norm), nn.Flatten(), fully_connected, nn.ReLU()
-            )
+            reduction = convolution(channels, reduced, 1, batch_norm)
+            self.side_layers = nn.Sequential(reduction, nn.Flatten(), fully_connected, nn.ReLU())
         self.normalize = nn.BatchNorm1d(self.width, affine=False) if normalize else nn.Identity()
 
     def forward(self, tapped: list[Tensor]) -> Tensor:

@@ -55,6 +55,7 @@ class Network(Classifier):
                 side_layers=settings.side_layers and head < taps - 1,
                 batch_norm=config.backbone.batch_norm,
                 normalize=settings.normalize_features,
+                factor=config.backbone.width if config.backbone.name == "googlenet" else 1.0,
             )
             for head in range(taps)
         ]
@@ -185,6 +186,8 @@ def build_backbone(
             )
         offered = settings.model_dump(include={"batch_norm", "taps"})
         offered |= {"image_size": size, "pretrained": pretrained}
+        if name == "googlenet":  # a plug-in's own `width` means something else
+            offered["width"] = settings.width
         model = kind(**{key: value for key, value in offered.items() if key in takes})
         return model if isinstance(model, Backbone) else PlainBackbone(model, name, taps, size)
     from dndfnet.models.timm_backbone import TimmBackbone, TimmMaps  # timm is slow to import

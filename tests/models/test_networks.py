@@ -76,3 +76,9 @@ def test_a_pass_for_the_leaves_sees_training_features_and_leaves_batch_norm_alon
     torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
     torch.testing.assert_close(features, model.features(batch))
     assert any(not buffer.equal(before[name]) for name, buffer in model.named_buffers())
+
+
+def test_width_narrows_the_backbone_and_the_side_layers():
+    narrow = network("experiment=paper", "backbone.width=0.0625", "head=softmax")
+    assert narrow.backbone.channels == [32, 33, 64]
+    assert narrow.widths == [64, 64, 129]
