@@ -14,11 +14,22 @@ def paths(depth: int) -> tuple[Tensor, Tensor]:
     return width - 1 + leaf % width, leaf // width % 2 == 1
 
 
+def levels(depth: int) -> Tensor:
+    """The level of each split node. The root's is 0."""
+    return torch.cat([torch.full((2**level,), level) for level in range(depth)]).double()
+
+
 def routing(f: Tensor) -> Tensor:
     """μ_ℓ: the product of d_n, or of 1 − d_n on a right turn, along the path to leaf ℓ."""
     node, right = paths(f.shape[1].bit_length())
     f = f.double()[:, node]
     return torch.where(right, torch.sigmoid(-f), torch.sigmoid(f)).prod(-1)
+
+
+def leaf_by_likelier_turns(f: Tensor) -> Tensor:
+    """The leaf that each sample reaches if it turns right wherever d_n is below one half."""
+    node, right = paths(f.shape[1].bit_length())
+    return ((f[:, node] < 0) == right).all(-1).int().argmax(1)
 
 
 def prediction(f: Tensor, pi: Tensor) -> Tensor:

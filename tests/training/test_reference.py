@@ -1,0 +1,80 @@
+"""The fast step gives the reference step's losses, weights, momentum and leaves."""
+
+import pytest
+import torch
+
+from dndfnet.forest import by_class
+from dndfnet.launch.settings import run_config
+from dndfnet.models.network import Network
+from dndfnet.runtime.distributed import Ranks, join_ranks
+from dndfnet.training.reference import ReferenceStep
+from tests.helpers import always_by_class
+from tests.processes import Job
+from tests.training.against_reference import NARROW, gaps
+
+STEPS = 6
+CLIP_NORM = 0.5
+COMMON = [*NARROW, "device=cpu", "train.epochs=8", "train.warmup_share=0.3", "train.lr=0.02"]
+COMMON += [f"train.clip_norm={CLIP_NORM}", "train.weight_decay=0.01", "forest.floor=0.01"]
+COMMON += ["network.dropout=[0.3,0.3,0.2]", "forest.leaf_iterations=5"]
+
+STANDARDIZED = ["network.standardize_features=true", "train.statistics_samples=9"]
+# Named here, so that each stays covered whichever of them `paper` has.
+ALL_RULES = [*STANDARDIZED, "forest.catch_up_steps=2", "forest.catch_up_turns=2"]
+ALL_RULES += ["forest.fit_when=after", "forest.fit_from=last", "forest.scouts=2"]
+ALL_RULES += ["forest.level_gain=2", "forest.max_norm=0.8"]
+
+# The overrides, and the size of the training set. With 60, the leaves are a mean of several fits.
+CASES = {
+    "paper": (["experiment=paper"], 24),
+    "literal": (["experiment=literal"], 24),
+    "softmax": (["experiment=paper", "head=softmax", *STANDARDIZED], 60),
+    "literal softmax": (["experiment=literal", "head=softmax"], 24),
+    "all rules": (["experiment=paper", *ALL_RULES], 24),
+    "all rules, small batches": (["experiment=paper", *ALL_RULES], 60),
+}
+FORESTS = ["paper", "literal", "all rules", "all rules, small batches"]
+
+
+def hold_to_the_reference(case, goes_by_class, ranks):
+    overrides, samples = CASES[case]
+    walks, walk = [], by_class.walk
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(by_class, "walk", lambda *given: walks.append(1) or walk(*given))
+        if goes_by_class:
+            always_by_class(patch)
+        found, results = gaps(run_config([*overrides, *COMMON]), ranks, STEPS, samples)
+    assert bool(walks) == goes_by_class
+    assert max(result.gradient_norm for result in results) > CLIP_NORM
+    assert found.pop("losses") < 1e-4, case
+    assert max(found.values()) < 1e-3, (case, found)
+
+
+@pytest.mark.parametrize(
+    ("case", "goes_by_class"),
+    [*((case, False) for case in CASES), *((case, True) for case in FORESTS)],
+)
+def test_one_rank_takes_the_reference_step(case, goes_by_class):
+    hold_to_the_reference(case, goes_by_class, Ranks(torch.device("cpu")))
+
+
+def on_this_rank(cases):
+    """Returns the failure, if there is one. All ranks hold the same state, so they fail alike."""
+    with join_ranks("cpu", 1) as ranks:
+        try:
+            for case, goes_by_class in cases:
+                hold_to_the_reference(case, goes_by_class, ranks)
+        except AssertionError as error:
+            return str(error)
+
+
+def test_three_ranks_take_the_reference_step():
+    cases = [("paper", True), ("literal", False), ("softmax", False)]
+    cases += [("all rules", True), ("all rules, small batches", False)]
+    assert Job(3, on_this_rank, cases).results() == [None] * 3
+
+
+def test_the_reference_refuses_what_it_leaves_out():
+    config = run_config(["experiment=paper", *NARROW, "train.optimizer=adamw"])
+    with pytest.raises(ValueError, match=r"train\.optimizer=sgd"):
+        ReferenceStep(Network(config, 4), config, torch.arange(4).numpy())
