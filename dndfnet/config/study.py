@@ -76,7 +76,7 @@ class StudyConfig(Settings):
         None, "The budget of a study or a sweep. On CPUs, a rank counts as a GPU."
     )
     ignore_gate: bool = setting(
-        False, "Goes on although the pilot's forest is dead, gets worse or is clearly behind."
+        False, "Goes on although the pilot's forest is dead or clearly behind its control."
     )
     card: Annotated[str, AfterValidator(known_card)] | None = setting(
         None,

@@ -49,7 +49,6 @@ class Outcome(BaseModel):
 
     digest: str  # tells it from what the same folder gave under train.max_steps
     errors: dict[int, float] = {}  # by k
-    lowest_errors: dict[int, float] = {}  # on the way
     log_loss: float | None = None
     failure: str | None = None
     is_dead: bool = False  # and so could go on under train.stop_if_dead=false
@@ -87,13 +86,10 @@ def record_outcome(config: Config, failure: FailedToLearn | None = None) -> None
     else:
         _keep(last := Checkpoint.open(list_checkpoints(run.checkpoints)[-1]))
         outcome.step, outcome.weights = last.step, last.digest
-        epoch = last.header["steps_per_epoch"]
-        rows = read_steps(run.metrics_file, [*range(epoch, last.step, epoch), last.step])
-        if rows := [row for row in rows if "held_out_loss" in row]:
-            curves = {k: [row[f"held_out_top{k}_error"] for row in rows] for k in (1, 5)}
-            outcome.errors = {k: curve[-1] for k, curve in curves.items()}
-            outcome.lowest_errors = {k: min(curve) for k, curve in curves.items()}
-            outcome.log_loss = rows[-1]["held_out_loss"]
+        for row in read_steps(run.metrics_file, [last.step]):
+            if "held_out_loss" in row:
+                outcome.errors = {k: row[f"held_out_top{k}_error"] for k in (1, 5)}
+                outcome.log_loss = row["held_out_loss"]
     write_stored("outcome", run.outcome_file, outcome.model_dump(mode="json"))
 
 

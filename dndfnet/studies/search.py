@@ -143,40 +143,41 @@ class Search:
         # A head that is too weak for the data is a little less noisy at each lower rate.
         return losses[-1] > min(losses[:-1]) and losses[0] > 0.99 * min(losses[1:])
 
-    def mean_errors(self, variant: str, lowest: bool = False) -> dict[int, float]:
-        """The winner's on the hold-out, over its seeds that learnt: at the end, or on the way."""
-        ended = [each for _, each in self.seeds(variant).values() if each and each.errors]
-        errors = [(lowest and each.lowest_errors) or each.errors for each in ended]
-        return {k: float(np.mean([each[k] for each in errors])) for k in (1, 5)}
+    def mean_errors(self, variant: str) -> dict[int, float]:
+        """The winner's top-1 and top-5 errors on the hold-out, over its seeds that learnt."""
+        outcomes = [outcome for _, outcome in self.seeds(variant).values()]
+        errors = [outcome.errors for outcome in outcomes if outcome and outcome.errors]
+        return {k: float(np.mean([of_a_seed[k] for of_a_seed in errors])) for k in (1, 5)}
 
     def objection(self, gate: float) -> str | None:
-        """Why longer runs with the first two winners would be wasted. Only the hold-out decides."""
-        (first, control, *_), k = self.plan.trials, self.plan.k
+        """Says why longer runs would be wasted: the first side is dead, or clearly behind.
+
+        Only the final errors on the hold-out decide. A pilot is small, so both sides may overfit.
+        """
+        first, control, *_ = self.plan.trials
         if dead := self.dead_variants():
             return f"{self.subject(dead[0])} is dead, as none of its trials learnt."
-        sizes, ours, theirs = (
-            self._holdout_sizes(),
-            self.mean_errors(first),
-            self.mean_errors(control),
-        )
-        samples, guess = sum(sizes), 100 * (1 - max(sizes) / sum(sizes))
+        ours, theirs = self.mean_errors(first), self.mean_errors(control)
+        sizes = self._holdout_sizes()
+        samples = sum(sizes)
+        guess = 100 * (1 - max(sizes) / samples)
         if ours[1] >= guess - margin(samples, guess):
             return (
                 f"{self.subject(first)} is dead, as its best settings have {ours[1]:.1f}% top-1 "
                 f"error on the hold-out, and a guess has {guess:.1f}%."
             )
-        for variant, last in ((first, ours[k]), (control, theirs[k])):
-            if last - (best := self.mean_errors(variant, lowest=True)[k]) > margin(samples, last):
-                return (
-                    f"{self.subject(variant)} got worse as it trained, even with its best "
-                    f"settings: its top-{k} error on the hold-out rose from {best:.1f}% to "
-                    f"{last:.1f}%."
-                )
-        if ours[k] > gate * theirs[k] and ours[k] - theirs[k] > margin(samples, ours[k], theirs[k]):
+
+        def is_clearly_behind(k: int) -> bool:
+            is_clear = ours[k] - theirs[k] > margin(samples, ours[k], theirs[k])
+            return is_clear and ours[k] > gate * theirs[k]
+
+        # Among a pilot's few classes the top-5 error says little, so top-1 has to agree.
+        k = self.plan.k
+        if is_clearly_behind(k) and is_clearly_behind(1):
             return (
                 f"{self.subject(first)} is clearly behind {self.subject(control)}, at "
-                f"{ours[k]:.1f}% top-{k} error against {theirs[k]:.1f}% on {samples:,} held-out "
-                "samples."
+                f"{ours[k]:.1f}% top-{k} error against {theirs[k]:.1f}% on the {samples:,} "
+                "samples of the hold-out."
             )
         return None
 

@@ -16,6 +16,7 @@ from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.studies.plan import Planner
 from dndfnet.studies.runner import begin
+from dndfnet.studies.search import Plan, Search, Trial
 from dndfnet.studies.staged import StagedStudy
 from tests.helpers import (
     ON_VECTORS,
@@ -332,18 +333,37 @@ def test_a_stage_that_diverges_is_named(command, tmp_path):
     assert re.search("In the stage control.*diverged", cautions(report(tmp_path / "study")))
 
 
-def test_the_gate_stops_a_winner_whose_error_has_turned_upward(command, tmp_path):
-    """The lowest error is made up, as a real decay takes hundreds of steps."""
-    succeed("train", *command)
-    for file in tmp_path.glob("study/pilot/head-forest*/trial.json"):
-        stored = json.loads(file.read_text())
-        logged = [
-            row["held_out_top1_error"] for row in metrics(file.parent) if "held_out_loss" in row
-        ]
-        assert stored["lowest_errors"]["1"] == min(logged)
-        stored["errors"]["1"] += 30
-        file.write_text(json.dumps(stored))
-    assert "the forest got worse as it trained" in refusal("train", *command)
+@pytest.mark.parametrize(
+    ("forest", "softmax", "stops"),
+    [
+        ((40, 20), (40, 20), False),  # however low either error was on the way
+        ((40, 20), (20, 5), True),
+        ((21, 20), (20, 5), False),
+        ((40, 5), (20, 5), False),
+    ],
+)
+def test_the_gate_stops_only_a_forest_that_is_behind_in_both_errors(
+    tmp_path, forest, softmax, stops
+):
+    """The errors are made up, as a real decay takes hundreds of steps."""
+    trials = {}
+    for head, (top1, top5) in {"forest": forest, "softmax": softmax}.items():
+        trials[head] = [Trial(name=head, settings={}, digest="")]
+        stored = {"digest": "", "errors": {1: top1, 5: top5}, "lowest_errors": {1: 1, 5: 0}}
+        (tmp_path / head).mkdir()
+        (tmp_path / head / "trial.json").write_text(json.dumps(stored | {"format_version": 2}))
+    plan = Plan(
+        k=5,
+        seeds=[0],
+        growth=0,
+        variants={head: {"head": head} for head in trials},
+        trials=trials,
+        fingerprint="",
+        holdout_per_class=100,
+        holdout_sizes=[100] * 25,
+    )
+    objection = Search(tmp_path, plan).objection(gate=1.1)
+    assert "clearly behind" in objection if stops else objection is None
 
 
 def test_a_pair_a_grid_a_fair_sweep_and_a_study_agree_on_the_same_runs(command, tmp_path):
