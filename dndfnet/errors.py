@@ -21,6 +21,10 @@ class Outage(LoadingFailed):
     """A file system or another rank is away. The same command will work once it is back."""
 
 
+class Denied(LoadingFailed):
+    """This user may not read a sample. Others may, so it is never stored as unreadable."""
+
+
 class SharedError(UserError):
     """Every rank raises the same one, so only the first need print it."""
 

@@ -28,7 +28,7 @@ def contents(images: Dataset, cache_dir: str | None, of: np.ndarray | None = Non
     if not len(chosen):
         return digests
     some = images.select(chosen)
-    file = cache_folder(cache_dir) / f"contents-v1-{some.version}.npy"
+    file = cache_folder(cache_dir) / f"contents-v2-{some.version}.npy"
     try:
         digests[chosen] = np.load(file, allow_pickle=False)
     except (OSError, EOFError, ValueError):

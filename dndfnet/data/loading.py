@@ -82,9 +82,11 @@ def load(
     check_loader(config)
     require_view(images, config, view)
     crops = view_of(config, view)
+    are_unlabelled = not images.classes  # they are only predicted, so nothing is stored of them
+    batcher = Batcher(images, crops, crops.shape, seed, ahead, skips_denied=are_unlabelled)
     with (
         _decoder(images, config, crops, device) as decoder,
-        Batcher(images, crops, crops.shape, seed, ahead).batches(requests, decoder) as batches,
+        batcher.batches(requests, decoder) as batches,
     ):
         yield map(as_tensors, batches)
 

@@ -22,6 +22,7 @@ from dndfnet import outages
 from dndfnet.config.run import Config
 from dndfnet.data.dataset import Dataset, Vectors
 from dndfnet.data.decoding.batches import in_requests
+from dndfnet.data.decoding.rendering import any_denied
 from dndfnet.data.finding.index_cache import cache_folder
 from dndfnet.data.loading import load
 from dndfnet.errors import UserError
@@ -81,7 +82,8 @@ class _Store:
 
     def is_whole(self) -> bool:
         try:
-            self.unreadable()
+            if any_denied(self.unreadable().values()):
+                return False
             return np.load(self.file, mmap_mode="r").shape == self.shape
         except (OSError, EOFError, ValueError):
             return False
@@ -108,7 +110,7 @@ class _Store:
 
     @torch.no_grad()
     def write_parts(self, parts: Sequence[int], stop: Event | None = None) -> None:
-        missing = [first for first in parts if not self._part(first).exists()]
+        missing = [first for first in parts if not self._has_part(first)]
         if not missing:
             return
         size = self.config.train.micro_batch_size
@@ -142,6 +144,7 @@ class _Store:
         with locked(self.file.with_suffix(".lock")):
             if not self.is_whole():
                 self.write_parts(self.parts)  # those of other nodes, if the cache is not shared
+                self.file.unlink(missing_ok=True)  # a kill must not leave it beside the new list
                 write_file(self.file, self._write_joined)
             for first in self.parts:
                 self._part(first).unlink(missing_ok=True)
@@ -155,6 +158,13 @@ class _Store:
                 file.write(part["rows"].data)
                 unreadable |= json.loads(str(part["unreadable"]))
         write_json(self.unreadable_file, unreadable)
+
+    def _has_part(self, first: int) -> bool:
+        try:
+            with np.load(self._part(first), allow_pickle=False) as part:
+                return not any_denied(json.loads(str(part["unreadable"])).values())
+        except OSError:
+            return False
 
     def _part(self, first: int) -> Path:
         return self.file.with_suffix(f".part-{first}.npz")

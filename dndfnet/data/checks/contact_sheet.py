@@ -53,9 +53,10 @@ def _thumbnails(images: Dataset, name: str) -> list[Image.Image]:
     chosen = _spread(np.flatnonzero(images.labels == images.classes.index(name)), _COLUMNS)
     packed = is_cropped(images)
     shape = images.pixels.shape if images.pixels and packed else _THUMBNAIL.shape
+    batcher = Batcher(images, _THUMBNAIL, shape, skips_denied=True)
     with (
         default_decoder(images, workers=0) as decoder,
-        Batcher(images, _THUMBNAIL, shape).batches([Request(0, chosen)], decoder) as batches,
+        batcher.batches([Request(0, chosen)], decoder) as batches,
     ):
         return [Image.fromarray(pixels).resize((_SIDE, _SIDE)) for pixels in next(batches).pixels]
 

@@ -72,7 +72,7 @@ def unreadable_images(part: Part, images: Dataset, workers: int) -> list[Unreada
         failed = np.flatnonzero(np.isin(images.rows, list(known))).tolist()
         return [Unreadable(i, images.name(i), known[int(images.rows[i])]) for i in failed]
     found: list[Unreadable] = []
-    batcher = Batcher(images, _CHEAPEST_VIEW, _CHEAPEST_VIEW.shape)
+    batcher = Batcher(images, _CHEAPEST_VIEW, _CHEAPEST_VIEW.shape, skips_denied=True)
     with (
         default_decoder(images, workers) as decoder,
         batcher.batches(in_requests(images.storage_order()), decoder) as batches,

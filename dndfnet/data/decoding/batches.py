@@ -14,7 +14,8 @@ import numpy as np
 from dndfnet import outages
 from dndfnet.data.dataset import Dataset
 from dndfnet.data.decoding.crops import View, sample_bits
-from dndfnet.data.decoding.rendering import Failures, Job, Renderer, render
+from dndfnet.data.decoding.rendering import DENIED, Failures, Job, Renderer, render
+from dndfnet.data.decoding.storage import denied
 from dndfnet.data.decoding.threads import DaemonThreads
 from dndfnet.data.decoding.views import is_cropped
 from dndfnet.data.decoding.workers import worker_processes
@@ -84,6 +85,7 @@ class Batcher:
     shape: tuple[int, ...]  # of one image
     seed: int = 0
     ahead: int = 0  # requests to keep under way, if more than a few
+    skips_denied: bool = False  # only where nothing is stored, since others may read those images
 
     @contextmanager
     def batches(
@@ -135,6 +137,9 @@ class Batcher:
         sources = pixels.take(rows) if pixels else [index.location(row) for row in rows.tolist()]
         random_bits = [sample_bits(self.seed, epoch, i) for i in indices.tolist()]
         failures = renderer(Job(sources, random_bits, self.view), out)
+        for position, reason in failures.items():
+            if reason == DENIED and not self.skips_denied:
+                raise denied(index.location(int(rows[position])))
         if pixels and (known := pixels.unreadable):
             failures |= {at: known[row] for at, row in enumerate(rows.tolist()) if row in known}
         return {int(indices[position]): reason for position, reason in failures.items()}

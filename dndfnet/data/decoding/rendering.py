@@ -1,6 +1,6 @@
 """Decoding and cropping with Pillow. Workers import this, so it stays clear of torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +8,11 @@ from PIL import Image
 
 from dndfnet.data.decoding.crops import View
 from dndfnet.data.decoding.storage import Location, as_rgb, decode, read_bytes
-from dndfnet.errors import Outage
+from dndfnet.errors import Denied, Outage
 
 Failures = dict[int, str]  # position in a job → why that image is unreadable
 OTHER_SIZE = "its size differs from that of the other images"
+DENIED = "Permission denied"
 
 
 class Job(NamedTuple):
@@ -49,11 +50,18 @@ def render_one(
             out[:] = np.asarray(image)
         else:
             return OTHER_SIZE
+    except Denied:
+        return DENIED
     except (MemoryError, Outage):
         raise
     except Exception as error:  # damaged files make Pillow raise errors of many kinds
         return getattr(error, "strerror", None) or str(error) or type(error).__name__
     return None
+
+
+def any_denied(reasons: Iterable[str]) -> bool:
+    """Earlier releases stored denied reads, under either of the system's two names for them."""
+    return not {DENIED, "Operation not permitted"}.isdisjoint(reasons)
 
 
 def render_picture(image: Image.Image, view: View) -> np.ndarray:

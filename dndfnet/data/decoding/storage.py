@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dndfnet import outages
-from dndfnet.errors import Outage
+from dndfnet.errors import Denied, Outage
 from dndfnet.formats import FORMER_SETTINGS
 
 IMAGE_SUFFIXES = (
@@ -58,15 +58,29 @@ class Location(NamedTuple):
 
 
 def read_bytes(location: Location) -> bytes:
-    """Raises `Outage` at once if the file may come back. Any other error is the image's own."""
+    """Raises `Outage` at once if the file may come back, and `Denied` if others may read it.
+
+    Any other error is the image's own.
+    """
     path = Path(location.path)
     if location.offset is None:
-        # A link that was already broken when it was indexed has size 0.
-        return outages.once(path.read_bytes, path, among_others=location.size != 0)
+        try:
+            # A link that was already broken when it was indexed has size 0.
+            return outages.once(path.read_bytes, path, among_others=location.size != 0)
+        except PermissionError as error:
+            raise denied(location) from error
     try:
         return outages.once(lambda: _read_from_archive(path, location), path)
     except (FileNotFoundError, PermissionError) as error:  # it holds too many images to skip
         raise Outage(f"Cannot reach {path}: {error.strerror}.") from error
+
+
+def denied(location: Location) -> Denied:
+    return Denied(
+        f"You have no permission to read {location.path}. It is not skipped, since others may be "
+        "able to read it. Ask its owner for access, and run the same command again. "
+        "`dndfnet-data check` lists all such images."
+    )
 
 
 def _read_from_archive(path: Path, location: Location) -> bytes:

@@ -31,7 +31,7 @@ from dndfnet.data.image_bar import image_bar
 from dndfnet.data.packs import reading as packs
 from dndfnet.data.packs.reading import Manifest, Pack, PartRecord
 from dndfnet.data.splits import open_everything
-from dndfnet.errors import Outage, UserError
+from dndfnet.errors import LoadingFailed, UserError
 from dndfnet.files import locked
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _sampled(images: Dataset, count: int, read: Callable[[bytes], T]) -> Iterato
     for row in images.rows[:: max(1, len(images) // count)].tolist():
         try:
             yield read(outages.patiently(partial(read_bytes, images.index.location(row))))
-        except Outage:
+        except LoadingFailed:
             raise
         except Exception:  # it is named when its turn comes
             continue

@@ -60,7 +60,7 @@ class Scan:
             for item in listing:
                 if is_clutter(item.name):
                     continue
-                broken_link = item.is_symlink() and stamp(Path(item)) is None
+                broken_link = item.is_symlink() and _is_broken(Path(item))
                 if not broken_link and item.is_dir():
                     subfolders.append(item.name)
                 elif is_image(item.name) and (broken_link or item.is_file()):
@@ -94,6 +94,17 @@ class Scan:
                     seen.add(real)
                     waiting.append(f"{prefix}{name}/")
         return sorted(found)
+
+
+def _is_broken(link: Path) -> bool:
+    """A link that this user may not follow is not broken, and raises PermissionError."""
+    try:
+        outages.reading(link.stat, link)
+    except PermissionError:
+        raise
+    except OSError:
+        return True
+    return False
 
 
 def real_first(folder: Path, names: Iterable[str]) -> list[str]:
