@@ -29,7 +29,10 @@ class Backbone(nn.Module):
 
     def standardize(self, images: Tensor) -> Tensor:
         """From uint8 [n, height, width, 3] to float [n, 3, height, width], stored channels-last."""
-        return (images.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
+        # Whole rows at a time, since an inner loop over three channels does not vectorise.
+        mean, std = (each.flatten().repeat(images.shape[2]) for each in (self.mean, self.std))
+        rows = images.flatten(2).to(mean.dtype, copy=True).sub_(mean).div_(std)
+        return rows.view(images.shape).permute(0, 3, 1, 2)
 
     def past_the_last_tap(self) -> set[str]:
         """The names of weights that its model has, and that no tap depends on."""

@@ -1,10 +1,14 @@
 """GoogLeNet as Szegedy et al. published it, up to the outputs of inception 4a, 4d and 5b."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 
 from dndfnet.config.registry import register_backbone
 from dndfnet.models.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
+from dndfnet.models.convolution import Convolution, convolve
+from dndfnet.models.response_norm.layer import LocalResponseNorm
 
 # Filters of the 1×1 branch, 3×3 reduce, 3×3, 5×5 reduce, 5×5 and the pool's projection.
 _INCEPTIONS = {
@@ -37,7 +41,7 @@ def caffe_xavier(layer: nn.Conv2d | nn.Linear, bias: float = 0.2) -> None:
 def convolution(
     inputs: int, outputs: int, size: int, batch_norm: bool, stride: int = 1
 ) -> nn.Sequential:
-    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=not batch_norm)
+    layer = Convolution(inputs, outputs, size, stride, padding=size // 2, bias=not batch_norm)
     if batch_norm:
         return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
     caffe_xavier(layer)
@@ -48,29 +52,12 @@ def _halving_pool() -> nn.Module:
     return nn.MaxPool2d(3, stride=2, ceil_mode=True)
 
 
-class LocalResponseNorm(nn.Module):
-    """Size 5, α 1e-4, β 0.75, with the sum over neighbouring channels as a 1×1 convolution.
-
-    torch's own layer goes through a 3-D pool, which costs as much as the rest of the stem.
-    """
-
-    window: Tensor
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        window = torch.full((channels, channels), 1e-4 / 5).triu(-2).tril(2)
-        self.register_buffer("window", window[:, :, None, None], persistent=False)
-
-    def forward(self, maps: Tensor) -> Tensor:
-        inverse_root = (1 + nn.functional.conv2d(maps * maps, self.window)).rsqrt()
-        return maps * inverse_root * inverse_root.sqrt()
-
-
 class Inception(nn.Module):
     def __init__(self, inputs: int, filters: tuple[int, ...], batch_norm: bool) -> None:
         super().__init__()
         ones, reduce3, threes, reduce5, fives, projection = filters
         self.outputs = ones + threes + fives + projection
+        self.batch_norm = batch_norm
 
         def conv(inputs: int, outputs: int, size: int) -> nn.Module:
             return convolution(inputs, outputs, size, batch_norm)
@@ -85,7 +72,16 @@ class Inception(nn.Module):
         )
 
     def forward(self, maps: Tensor) -> Tensor:
-        return torch.cat([branch(maps) for branch in self.branches], dim=1)
+        if self.batch_norm:
+            return torch.cat([branch(maps) for branch in self.branches], dim=1)
+        ones, (reduce3, threes), (reduce5, fives), pooled = cast(Any, self.branches)
+        # Three branches begin with a 1×1 convolution. As one, they read the maps only once.
+        layers = ones[0], reduce3[0], reduce5[0]
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = torch.cat([layer.bias for layer in layers])
+        joined = convolve(maps, weight, bias).relu_()
+        of_ones, reduced3, reduced5 = joined.split([len(layer.bias) for layer in layers], dim=1)
+        return torch.cat([of_ones, threes(reduced3), fives(reduced5), pooled(maps)], dim=1)
 
 
 @register_backbone("googlenet")

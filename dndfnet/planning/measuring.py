@@ -1,11 +1,12 @@
 """What one sample costs a backbone or a head of any kind, found by running it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from dndfnet.runtime.device import autocast
@@ -56,6 +57,30 @@ def forward_launches(work: Work) -> int:
     with torch.random.fork_rng(devices=[]), torch.no_grad(), counter:
         work(2)
     return counter.launches
+
+
+def moved_bytes(work: Callable[[int], Sequence[Tensor]], precision: str, backward: bool) -> int:
+    """What the operations of a pass read and write, if no cache keeps anything between them."""
+
+    class Counter(TorchDispatchMode):
+        moved = 0
+
+        def __torch_dispatch__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            results = call(*args, **kwargs or {})
+            if not call.is_view:
+                tensors = filter(torch.is_tensor, tree_leaves((args, kwargs, results)))
+                self.moved += sum(tensor.nbytes for tensor in tensors)
+            return results
+
+    def of(samples: int) -> int:
+        with Counter() as counter, torch.set_grad_enabled(backward):
+            with autocast(torch.device("cpu"), precision):
+                outputs = [output for output in work(samples) if output.requires_grad]
+            torch.autograd.backward(outputs, [output.detach() for output in outputs])
+        return counter.moved
+
+    of(2)  # after which every parameter has a gradient to add to
+    return _of_one_more(of)
 
 
 def _of_one_more(cost: Callable[[int], int]) -> int:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dndfnet.launch.settings import run_config
-from dndfnet.models.googlenet import GoogLeNet, LocalResponseNorm
+from dndfnet.models.googlenet import GoogLeNet
 from dndfnet.models.network import Network
 
 
@@ -20,12 +20,6 @@ def test_googlenet_has_the_published_shapes():
     assert [maps.shape[1:] for maps in tapped] == [(512, 14, 14), (528, 14, 14), (1024, 7, 7)]
     # The BVLC replication has 6,998,552 parameters with its last classifier.
     assert sum(p.numel() for p in backbone.parameters()) == 6_998_552 - 1025 * 1000
-
-
-def test_response_norm_equals_torchs():
-    maps = 300 * torch.rand(2, 64, 5, 5)
-    expected = torch.nn.functional.local_response_norm(maps, 5, alpha=1e-4, beta=0.75)
-    torch.testing.assert_close(LocalResponseNorm(64)(maps), expected)
 
 
 def test_the_paper_network_has_thirty_trees_of_depth_15():
