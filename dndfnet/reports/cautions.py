@@ -11,20 +11,7 @@ from dndfnet.config.run import as_typed
 from dndfnet.evaluation.rows import Row
 from dndfnet.evaluation.statistics import margin
 from dndfnet.reports.curves import Curve, history
-
-_MOST_NAMED = 4
-
-
-def sentence(text: str) -> str:
-    """A name at its start keeps its case."""
-    is_a_word = text.startswith(("the ", "there ", "this ", "these "))
-    return f"T{text[1:]}." if is_a_word else f"{text}."
-
-
-def listing(items: Sequence[str]) -> str:
-    if len(items) > _MOST_NAMED + 1:
-        items = [*items[:_MOST_NAMED], f"{len(items) - _MOST_NAMED} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+from dndfnet.reports.words import listing, sentence
 
 
 def _training_error(row: Row) -> float | None:
@@ -33,7 +20,9 @@ def _training_error(row: Row) -> float | None:
 
 
 def poor_fit(loser: Row, winner: Row, at_its_best_rate: bool) -> Iterator[str]:
-    fit, held_out = _training_error(loser), 100 * float(winner.errors(winner.k).mean())
+    """Says so if the loser's training error is above the winner's error on unseen samples."""
+    fit = _training_error(loser)
+    held_out = 100 * float(winner.errors(winner.k).mean())
     if fit is None or fit <= held_out:
         return
     config = loser.first.trained_with
@@ -41,22 +30,27 @@ def poor_fit(loser: Row, winner: Row, at_its_best_rate: bool) -> Iterator[str]:
         f"it has {fit:.2f}% top-{loser.k} error on its own training {config.unit}, where "
         f"{winner.subject} has {held_out:.2f}% on held-out ones"
     )
-    key = config.rate_key
-    state, rate = "is undertrained", config.result_settings()[key]
-    fix = f"Try another {key} than {rate:g}, a higher one first, or more train.epochs"
     if at_its_best_rate:
-        state, fix = "fits poorly even at its best rate", "More train.epochs may help it"
+        state = "fits poorly even at its best rate"
+        fix = "More train.epochs may help it"
+    else:
+        rate = config.result_settings()[config.rate_key]
+        state = "is undertrained"
+        fix = (
+            f"Try another {config.rate_key} than {rate:g}, a higher one first, or more train.epochs"
+        )
     yield sentence(f"{loser.subject} {state}: {errors}. {fix}")
 
 
 def at_chance(winner: Row) -> Iterator[str]:
-    """Overfitting alone can spoil the log-loss, so the error must be near chance's too."""
+    """Asks for both a log-loss and an error near chance's, as overfitting can spoil the first."""
     result = winner.result
     shares = np.bincount(result.labels) / len(result.labels)
     # A guess can follow the classes' sizes, but cannot know which of its classes are scored.
-    scored = np.count_nonzero(shares) / (result.among or len(result.classes))
-    loss, error = entr(shares).sum() - np.log(scored), 1 - shares.max() * scored
-    if winner.log_loss >= loss and winner.errors(1).mean() > 0.75 * error:
+    share_scored = np.count_nonzero(shares) / (result.among or len(result.classes))
+    chance_loss = entr(shares).sum() - np.log(share_scored)
+    chance_error = 1 - shares.max() * share_scored
+    if winner.log_loss >= chance_loss and winner.errors(1).mean() > 0.75 * chance_error:
         fix = ", and try more train.epochs" if winner.first.saved else ""
         yield sentence(f"{winner.subject} is hardly better than chance. Check the data{fix}")
 
@@ -75,21 +69,24 @@ def unknown_fit(loser: Row) -> Iterator[str]:
 
 
 def about_tuning(*rows: Row) -> Iterator[str]:
-    for row, tuning in ((row, row.tuning) for row in rows if row.tuning):
+    for row in rows:
+        tuning = row.tuning
+        if not tuning:
+            continue
         for key, edge in tuning.edges.items():
             value = f"{key}={as_typed(tuning.settings[key])}"
-            is_the_rate = key == row.first.config.rate_key
-            fix = (
-                f"Give {value} to centre the grid there" if is_the_rate else "Add values beyond it"
-            )
+            fix = "Add values beyond it"
+            if key == row.first.config.rate_key:
+                fix = f"Give {value} to centre the grid there"
             yield (
                 f"The best trial of {row.subject} lies at the edge of its grid: {value} is the "
                 f"{edge} value that was tried. {fix}."
             )
         if "forest.trees" in tuning.settings:
-            tried = [{"trees": trial["settings"]["forest.trees"]} for trial in tuning.trials]
-            forests = (row.first.config.forest.model_copy(update=each) for each in tried)
-            yield from trees_take_turns((forest, row.first.step) for forest in forests)
+            forest = row.first.config.forest
+            counts = [trial["settings"]["forest.trees"] for trial in tuning.trials]
+            tried = [forest.model_copy(update={"trees": count}) for count in counts]
+            yield from trees_take_turns((forest, row.first.step) for forest in tried)
     if len({row.tuning.count for row in rows if row.tuning}) > 1:
         yield "The heads were not tuned equally; the sweep's command, run again, evens them out."
 
@@ -112,20 +109,22 @@ def about_training(*rows: Row) -> Iterator[str]:
 
 
 def _past_its_best(row: Row) -> Iterator[str]:
-    """By the mean of its runs' logs."""
-    logs = [*map(history, row.runs)]
+    """Says so if the mean of the runs' logged errors ended clearly above its lowest."""
+    logs = [history(run) for run in row.runs]
     samples = max(logs[0].get("held_out_samples", {}).values(), default=len(row.result.labels))
     for k in dict.fromkeys((row.k, 1)):
-        if (curve := Curve.of(logs, f"held_out_top{k}_error")).epochs:
-            errors = curve.values.mean(0)
-            best, last = errors.min(), errors[-1]
-            if last - best > margin(samples, last):
-                yield sentence(
-                    f"{row.subject} got worse as it trained: its held-out top-{k} error was "
-                    f"{best:.2f}% at epoch {curve.epochs[errors.argmin()]:g}, and {last:.2f}% at "
-                    f"epoch {curve.epochs[-1]:g}. Try {_against_overfitting(row)}"
-                )
-                return
+        curve = Curve.of(logs, f"held_out_top{k}_error")
+        if not curve.epochs:
+            continue
+        errors = curve.values.mean(0)
+        best, last = errors.min(), errors[-1]
+        if last - best > margin(samples, last):
+            yield sentence(
+                f"{row.subject} got worse as it trained: its held-out top-{k} error was "
+                f"{best:.2f}% at epoch {curve.epochs[errors.argmin()]:g}, and {last:.2f}% at "
+                f"epoch {curve.epochs[-1]:g}. Try {_against_overfitting(row)}"
+            )
+            return
 
 
 def _against_overfitting(row: Row) -> str:
@@ -146,8 +145,15 @@ def _unfinished(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def trees_take_turns(forests: Iterable[tuple[ForestConfig, int]]) -> Iterator[str]:
-    """If their numbers of trees gave the trees unequal shares of their runs' steps."""
-    steps = {f.trees: f.steps_a_tree(step) for f, step in forests if f.steps_a_tree(f.trees) == 1}
+    """Says so if forests of different sizes gave each tree a different number of steps.
+
+    Each forest comes with the steps of its run.
+    """
+    steps = {
+        forest.trees: forest.steps_a_tree(run_steps)
+        for forest, run_steps in forests
+        if forest.steps_a_tree(forest.trees) == 1  # a tree has one step in a round of all trees
+    }
     if len(steps) > 1:
         few, many = min(steps), max(steps)
         yield (
@@ -158,22 +164,22 @@ def trees_take_turns(forests: Iterable[tuple[ForestConfig, int]]) -> Iterator[st
 
 
 def unmatched(ours: Row, theirs: Row, settings: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """Settings whose effect would pass for that of the head, or of one another."""
+    """Names the settings whose effect would pass for that of the head, or of one another."""
     shared = [key for key, both in settings.items() if len(both["used_by"]) == 2]
     intended = {"head", "seed", "experiment", *ours.values, *theirs.values}
     tunings = [row.tuning for row in (ours, theirs) if row.tuning]
     intended |= {key for tuning in tunings for key in tuning.settings}
     others = sorted(set(shared) - intended, key=lambda key: (not key.startswith("train."), key))
-    if "head" in shared and not tunings[1:]:
-        own = [
+    if "head" in shared and len(tunings) < 2:
+        of_the_heads = [
             f"{key}={as_typed(value)}"
             for config in (ours.first.trained_with, theirs.first.trained_with)
             for key in (config.rate_key, f"{config.head}.label_smoothing")
             if (value := config.result_settings().get(key))
         ]
         yield (
-            f"Each head has settings of its own, such as {listing(own)}, and these runs alone do "
-            "not show that both were tuned equally well; the report of sweep=fair does."
+            f"Each head has settings of its own, such as {listing(of_the_heads)}, and these runs "
+            "alone do not show that both were tuned equally well; the report of sweep=fair does."
         )
     if "head" in shared and others:
         yield f"The runs differ, besides the head, in {listing(others)}."
@@ -181,8 +187,9 @@ def unmatched(ours: Row, theirs: Row, settings: dict[str, dict[str, Any]]) -> It
         yield f"The runs differ in several settings at once: {listing(others)}."
     for row in (ours, theirs):
         of_runs = [run.setting for run in row.runs]
-        keys = {key for each in of_runs for key in each} - {"step"}
-        if varied := sorted(k for k in keys if len({repr(each.get(k)) for each in of_runs}) > 1):
+        keys = sorted({key for setting in of_runs for key in setting} - {"step"})
+        varied = [key for key in keys if len({repr(setting.get(key)) for setting in of_runs}) > 1]
+        if varied:
             yield f"The runs of {row.subject} differ in more than the seed: {listing(varied)}."
 
 

@@ -1,5 +1,6 @@
 """A run's log as curves, and the mean and spread of several runs' curves."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,20 +27,20 @@ History = dict[str, dict[float, Any]]  # a key of the log → its value at each 
 
 
 def history(run: Run) -> History:
-    """Up to its checkpoint, or if that is the newest of a run under way, to the end of the log."""
+    """Reads the log up to the run's checkpoint. A run that is under way gives all that it has."""
     if not run.saved:
         return {}
-    newest = list_checkpoints(run.directory.checkpoints)[-1:] == [run.saved.checkpoint.path]
-    is_under_way = newest and run.step < run.total_steps
+    is_newest = list_checkpoints(run.directory.checkpoints)[-1:] == [run.saved.checkpoint.path]
+    is_under_way = is_newest and run.step < run.total_steps
     return logged(run.directory.path, run.steps_per_epoch, None if is_under_way else run.step)
 
 
 def logged(folder: Path, steps_per_epoch: int, last: int | None = None) -> History:
-    """The scores, and the heads' mean loss over stretches of steps."""
+    """Reads the scores, and the heads' mean loss over stretches of steps, up to step `last`."""
     found: History = defaultdict(dict)
     file = RunDir(folder).metrics_file
     last = last or last_logged_step(file) or 1
-    stretch = -(-last // _LOSS_POINTS)
+    stretch = math.ceil(last / _LOSS_POINTS)
     ends = {*range(stretch, last, stretch), last}
     sampled = {end - back for end in ends for back in range(min(stretch, _STEPS_A_POINT))}
     scored = range(steps_per_epoch, last, steps_per_epoch)
@@ -58,17 +59,24 @@ def logged(folder: Path, steps_per_epoch: int, last: int | None = None) -> Histo
 
 
 def draw_waypoints(axes: Axes, runs: Sequence[tuple[Config, int]], key: str) -> None:
-    """Beside any of these runs that has the paper's schedule. They have their epochs' steps."""
-    if curve := next(filter(None, (waypoints(*run, key) for run in runs)), None):
-        draw_published(axes, curve, on_training="train" in key)
+    """Draws the paper's curve, if any of the runs has the paper's schedule.
+
+    Each run is given as its settings and its steps an epoch.
+    """
+    for config, steps_per_epoch in runs:
+        if curve := waypoints(config, steps_per_epoch, key):
+            draw_published(axes, curve, on_training="train" in key)
+            return
 
 
 def draw_published(axes: Axes, curve: dict[int, float], on_training: bool = False) -> None:
-    """The paper's points as far as our curves go, and one more."""
-    ours = (line for line in axes.lines if not str(line.get_gid()).startswith(_PAPER))
+    """Draws the paper's points as far as our curves go, and one more."""
+    ours = [line for line in axes.lines if not str(line.get_gid()).startswith(_PAPER)]
     reached = max((np.max(line.get_xdata()) for line in ours), default=0)
-    shown = [*curve][: 1 + sum(epoch < reached for epoch in curve)]
-    label, marker = (f"{_PAPER}, training", "+") if on_training else (_PAPER, "x")
+    passed = [epoch for epoch in curve if epoch < reached]
+    shown = list(curve)[: len(passed) + 1]
+    label = f"{_PAPER}, training" if on_training else _PAPER
+    marker = "+" if on_training else "x"
     values = [curve[epoch] for epoch in shown]
     axes.plot(shown, values, marker, color="black", markersize=6, gid=label, zorder=4)
 
@@ -80,13 +88,13 @@ class Curve:
 
     @classmethod
     def of(cls, histories: Sequence[History], key: str) -> "Curve":
-        """At the epochs that all the runs have."""
-        own = [each.get(key, {}) for each in histories]
-        epochs = sorted(set.intersection(*map(set, own)))
-        return cls(epochs, np.array([[each[epoch] for epoch in epochs] for each in own]))
+        """Takes a key's values at the epochs that all the runs have."""
+        by_run = [log.get(key, {}) for log in histories]
+        epochs = sorted(set.intersection(*(set(values) for values in by_run)))
+        return cls(epochs, np.array([[values[epoch] for epoch in epochs] for values in by_run]))
 
     def draw(self, axes: Axes, label: str, **style: Any) -> None:
-        """The mean, in a band of one standard deviation."""
+        """Draws the mean, in a band of one standard deviation."""
         if not self.epochs:
             return
         mean = self.values.mean(0)

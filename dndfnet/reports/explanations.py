@@ -24,8 +24,13 @@ def card(model: Model, file: str, pixels: Tensor, why: Explanation, k: int) -> d
         mean: Any = sum(vote.probabilities for vote in votes) / len(votes)
         trees = [_tree(vote, names) for vote in votes]
         forests.append(
-            {"name": name, "top": _top(mean, names), "counts": bool(votes[0].weight)}
-            | {"trees": trees, "carried": sum(tree["carried"] for tree in trees) / len(trees)}
+            {
+                "name": name,
+                "top": _top(mean, names),
+                "counts": bool(votes[0].weight),
+                "trees": trees,
+                "carried": sum(tree["carried"] for tree in trees) / len(trees),
+            }
         )
     top = _top(why.probabilities, names, k)
     return {"file": file, "jpeg": thumbnail(pixels), "top": top, "forests": forests}
@@ -37,27 +42,32 @@ def explanations_page(cards: Sequence[dict[str, Any]], paths: int | None) -> str
 
 def _top(probabilities: Tensor, names: Sequence[str], k: int = 1) -> list[tuple[str, float]]:
     shares, labels = probabilities.sort(descending=True, stable=True)
-    return [(names[c], s) for c, s in zip(labels[:k].tolist(), shares.tolist(), strict=False)]
+    top = zip(labels[:k].tolist(), shares[:k].tolist(), strict=True)
+    return [(names[label], share) for label, share in top]
 
 
 def _tree(vote: TreeVote, names: Sequence[str]) -> dict[str, Any]:
     """A path is told from the turn at which it leaves those before it."""
-    branches, told, carried = [], set[tuple[str, ...]](), 0.0
+    branches = []
+    told: set[tuple[str, ...]] = set()  # nodes, each as the turns that lead to it
+    carried = 0.0
     for branch in vote.branches:
-        if carried < _ENOUGH:
-            sides = tuple(decision.side for decision in branch.decisions)
-            nodes = {sides[: level + 1] for level in range(len(sides))}
-            branches.append(in_words(branch, names, start=len(nodes & told)))
-            told, carried = told | nodes, carried + branch.probability
+        if carried >= _ENOUGH:
+            break
+        sides = tuple(decision.side for decision in branch.decisions)
+        nodes = {sides[: level + 1] for level in range(len(sides))}
+        branches.append(in_words(branch, names, start=len(nodes & told)))
+        told |= nodes
+        carried += branch.probability
     return {"top": _top(vote.probabilities, names), "branches": branches, "carried": carried}
 
 
 def in_words(branch: Branch, names: Sequence[str], start: int = 0) -> dict[str, Any]:
-    """For branch.html, without the first `start` turns."""
+    """Gives what branch.html shows of a branch, without the first `start` turns."""
 
     def listed(classes: Sequence[int]) -> str:
         first, more = classes[:_MOST_NAMED], len(classes) - _MOST_NAMED
-        text = ", ".join(names[each] for each in first) or "no class in particular"
+        text = ", ".join(names[label] for label in first) or "no class in particular"
         return f"{text} and {more:,} more" if more > 0 else text
 
     turns = [

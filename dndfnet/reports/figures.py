@@ -71,15 +71,17 @@ def report_figures(rows: Sequence[Row], in_detail: bool = True) -> list[Picture]
             ),
         }
     if len(use.get("by_paths", ())) > 1:
-        drawings["error_by_paths"] = (
+        caption = (
             f"Error when each tree follows only a few paths, on {use['samples']:,} of the {unit}."
-            + " It is that of the first run alone." * (len(forest.runs) > 1),
-            lambda axes: _by_paths(axes, use["by_paths"], k),
         )
+        if len(forest.runs) > 1:
+            caption += " It is that of the first run alone."
+        drawings["error_by_paths"] = caption, lambda axes: _by_paths(axes, use["by_paths"], k)
     pictures = []
     for name, (caption, draw) in drawings.items():
         with styled() as figure:
-            draw(axes := figure.subplots())
+            axes = figure.subplots()
+            draw(axes)
             if axes.has_data():
                 add_legend(figure)
                 pictures.append(picture(name, caption, figure))
@@ -121,8 +123,9 @@ def _errors(axes: Axes, drawn: _Drawn, k: int, in_detail: bool) -> None:
         for (name, label), colour in zip(heads.items(), COLOURS[2:], strict=False):
             Curve.of(log, f"{error}/{name}").draw(axes, label, color=colour, linewidth=1)
     schedules = [(each.first.config, each.first.steps_per_epoch) for each, _, _ in drawn]
-    for key in [error, f"train_top{k}_error"][: 1 + in_detail]:
-        draw_waypoints(axes, schedules, key)
+    draw_waypoints(axes, schedules, error)
+    if in_detail:
+        draw_waypoints(axes, schedules, f"train_top{k}_error")
     where = " on the hold-out" if row.first.config.data.holdout_per_class else ""
     axes.set(xlabel="Epoch", ylabel=f"Top-{k} error{where} (%)", xlim=(0, None), ylim=(0, None))
 

@@ -19,10 +19,11 @@ _PAGES = ("tables.json", "report.md", "report.html", "report.json")  # the last 
 
 class ReportFolder:
     def __init__(self, path: Path, overwrite: bool = False) -> None:
-        self.path, self._output = path, Output(path / "report.json", overwrite)
+        self.path = path
+        self._output = Output(path / "report.json", overwrite)
 
     def require_free(self) -> None:
-        """Of the files that every report has, which can be asked before any scoring."""
+        """Refuses if a file that every report has is the user's. It needs no scoring."""
         if not self._output.receipt.exists():
             self._adopt()
         self._output.require_free(*(self.path / name for name in _PAGES))
@@ -33,24 +34,26 @@ class ReportFolder:
         self._output.require_free(*new)
         present = [*self.path.glob("tables/*"), *self.path.glob("figures/*")]
         present += [self.path / name for name in _PAGES]
-        own = [*filter(self._output.owns, present)]
-        if self._output.path in own:
+        ours = [path for path in present if self._output.owns(path)]
+        if self._output.path in ours:
             subject = _subject(json.loads(self._output.path.read_bytes()))
             if subject != _subject(json.loads(files["report.json"])):
                 kept = ReportFolder(self.path / "earlier" / subject, self._output.overwrite)
-                kept.write({str(path.relative_to(self.path)): path.read_bytes() for path in own})
+                kept.write({str(path.relative_to(self.path)): path.read_bytes() for path in ours})
                 log.info(f"The report that was there is now in {kept.path}")
         self._output.write(new)
-        for path in set(own) - set(new):
+        for path in set(ours) - set(new):
             path.unlink(missing_ok=True)
 
     def _adopt(self) -> None:
-        """A report without a receipt shows its files: it lists its tables and embeds its images."""
+        """Takes over a report without a receipt: the tables it lists and the images it embeds."""
         with suppress(OSError, KeyError, TypeError, ValueError):  # it is not one of ours
             if not {"format_version", "verdict"} <= set(json.loads(self._output.path.read_bytes())):
                 return
             tables = json.loads((self.path / "tables.json").read_bytes())["tables"]
-            names = [*_PAGES, *(f"tables/{name}.{x}" for name in tables for x in ("csv", "tex"))]
+            names = list(_PAGES)
+            for name in tables:
+                names += [f"tables/{name}.csv", f"tables/{name}.tex"]
             page = self.path / "report.html"
             html = page.read_bytes() if page.exists() else b""
             for png in self.path.glob("figures/*.png"):
@@ -61,16 +64,21 @@ class ReportFolder:
 
 def _subject(report: Report) -> str:
     """A name for what was scored, against what and how. A later step has the same."""
-    sides = [
-        [
-            (run["name"], run["config"]["run_dir"]) if isinstance(run, dict) else (run,)
-            for run in side.get("runs", ["sweep"])
-        ]
-        for side in filter(None, [report, report.get("baseline")])
-    ]
     if "study" in report:  # whose rows are scored as its file says
         return "study"
+    sides = [_runs_of(side) for side in (report, report.get("baseline")) if side]
     how = [report.get(key) for key in ("split", "fingerprint", "crops", "paths", "among")]
-    how += filter(None, [report.get("temperature")])
-    name = re.sub(r"[^\w.+-]+", "-", "_against_".join(runs[0][0] for runs in sides), flags=re.ASCII)
-    return f"{name[:120]}_{hashlib.sha256(repr([sides, how]).encode()).hexdigest()[:6]}"
+    if temperature := report.get("temperature"):
+        how.append(temperature)
+    first_names = "_against_".join(runs[0][0] for runs in sides)
+    name = re.sub(r"[^\w.+-]+", "-", first_names, flags=re.ASCII)
+    digest = hashlib.sha256(repr([sides, how]).encode()).hexdigest()
+    return f"{name[:120]}_{digest[:6]}"
+
+
+def _runs_of(side: Report) -> list[tuple[str, ...]]:
+    """Each run's name and folder. A grid's baseline has only names, and a sweep has no runs."""
+    return [
+        (run["name"], run["config"]["run_dir"]) if isinstance(run, dict) else (run,)
+        for run in side.get("runs", ["sweep"])
+    ]

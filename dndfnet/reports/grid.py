@@ -23,11 +23,15 @@ class Grid:
 
     @property
     def keys(self) -> list[str]:
-        return [*dict.fromkeys(key for each in self.settings for key in each["values"])]
+        return list(dict.fromkeys(key for setting in self.settings for key in setting["values"]))
 
     def values(self, key: str) -> list[Any]:
-        found = {repr(v[key]): v[key] for each in self.settings if key in (v := each["values"])}
-        return sorted(found.values(), key=rank)
+        found = [setting["values"][key] for setting in self._having(key)]
+        distinct = {repr(value): value for value in found}  # a value may be a list
+        return sorted(distinct.values(), key=rank)
+
+    def _having(self, key: str) -> list[Setting]:
+        return [setting for setting in self.settings if key in setting["values"]]
 
     @property
     def along(self) -> str | None:
@@ -38,59 +42,74 @@ class Grid:
     def rows(self, across: str) -> dict[str, dict[str | None, Setting]]:
         """Each row's settings, by their values of that key. A control, without it, has None."""
         rows: dict[str, dict[str | None, Setting]] = defaultdict(dict)
-        heads = {each["values"].get("head") for each in self.settings if across in each["values"]}
-        for each in self.settings:
-            rest = dict(each["values"])
+        heads = {setting["values"].get("head") for setting in self._having(across)}
+        for setting in self.settings:
+            rest = dict(setting["values"])
             if across not in rest:
-                rows[each["label"]][None] = each
+                rows[setting["label"]][None] = setting
                 continue
             value = as_typed(rest.pop(across))
             if len(heads) == 1:
                 rest.pop("head", None)
-            rows[label(rest or {"head": each["head"]}, self.keys)][value] = each
+            rows[label(rest or {"head": setting["head"]}, self.keys)][value] = setting
         return rows
 
     def table(self, k: int, note: str = "") -> Table | None:
+        """Gives None unless there are two rows or more, and a setting to go across."""
+        if not self.along:
+            return None
+        across = self._key_across()
+        rows = self.rows(across)
+        if len(rows) < 2:
+            return None
+
+        def cell(setting: Setting | None) -> Cell:
+            if not setting:
+                return None
+            return Spread(setting[f"top{k}_error"], setting[f"top{k}_deviation"])
+
+        values = self.values(across)
+        lines = []
+        for name, row in rows.items():
+            if None in row:  # a control, whose one cell spans the columns
+                lines.append([name, cell(row[None])])
+            else:
+                lines.append([name, *(cell(row.get(as_typed(value))) for value in values)])
+        columns = ["Model", *(label({across: value}, self.keys) for value in values)]
+        title = f"Top-{k} error, per cent"
+        return Table("grid", title, columns, lines, note, is_narrow=True, has_caption=True)
+
+    def _key_across(self) -> str:
+        """Chooses the key for a table's columns: one with few values, and depth among equals."""
+
         def misfit(key: str) -> tuple[int, bool, bool]:
             return max(len(self.values(key)), _COLUMNS_THAT_FIT), key == "head", key != DEPTH
 
-        def cell(each: Setting | None) -> Cell:
-            return Spread(each[f"top{k}_error"], each[f"top{k}_deviation"]) if each else None
-
-        # A key that one head lacks leaves no square of head against key to turn.
-        shared = all(self.along in each["values"] for each in self.settings if each["values"])
-        across = min((key for key in self.keys if shared or key != "head"), key=misfit, default="")
-        if not self.along or len(rows := self.rows(across)) < 2:
-            return None
-        values = self.values(across)
-        return Table(
-            "grid",
-            f"Top-{k} error, per cent",
-            ["Model", *(label({across: value}, self.keys) for value in values)],
-            [
-                [name, *map(cell, map(row.get, [None] if None in row else map(as_typed, values)))]
-                for name, row in rows.items()
-            ],
-            note,
-            is_narrow=True,
-            has_caption=True,
-        )
+        # The heads can go across only if each of them has the key that would go down.
+        varied = [setting for setting in self.settings if setting["values"]]
+        heads_can = all(self.along in setting["values"] for setting in varied)
+        return min((key for key in self.keys if heads_can or key != "head"), key=misfit)
 
 
 def rank(value: Any) -> tuple[bool, float, str]:
+    """Sorts numbers by size, other values by their text, and null last."""
     return value is None, value if isinstance(value, int | float) else 0, str(value)
 
 
 def varying_settings(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """Without what follows from others: a run's length, or all that a preset brings along."""
+    """Gives the keys that tell the settings apart.
+
+    A key that only follows from others is left out: a run's length, or what a preset brings along.
+    """
     keys = [
         key
-        for key in dict.fromkeys(key for each in settings for key in each)
-        if len({repr(each[key]) for each in settings if key in each}) > 1
+        for key in dict.fromkeys(key for setting in settings for key in setting)
+        if len({repr(setting[key]) for setting in settings if key in setting}) > 1
     ]
-    consequences = {*keys} - {"experiment", "head"} if "experiment" in keys else {"step"}
+    consequences = set(keys) - {"experiment", "head"} if "experiment" in keys else {"step"}
     for key in sorted(consequences, key=lambda key: (key != "step", key)):
         rest = [other for other in keys if other != key]
-        if len({repr([*map(each.get, rest)]) for each in settings}) == len(settings):
+        distinct = {repr([setting.get(other) for other in rest]) for setting in settings}
+        if len(distinct) == len(settings):
             keys = rest
     return keys

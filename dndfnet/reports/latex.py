@@ -3,7 +3,6 @@
 import re
 import textwrap
 from collections.abc import Sequence
-from itertools import repeat
 
 from dndfnet.reports.table import Cell, Estimate, Spread, Table, display
 
@@ -40,10 +39,11 @@ def latex(table: Table) -> str:
 
     def misfit(stacked: bool) -> tuple[int, int]:
         widths = _widths(table, room, stacked)
-        heights = (max(map(len, map(_lines, row, widths, repeat(stacked)))) for row in table.rows)
-        return max(sum(widths), room), sum(heights)
+        height = sum(_height(row, widths, stacked) for row in table.rows)
+        return max(sum(widths), room), height
 
-    stacked = min(False, True, key=misfit)  # an interval or a deviation below its number
+    # Whether an interval or a deviation goes below its number.
+    stacked = misfit(stacked=True) < misfit(stacked=False)
     widths = _widths(table, room, stacked)
     sides = ["r" if right else "l" for right in table.numeric]
 
@@ -52,13 +52,18 @@ def latex(table: Table) -> str:
             _cell(_lines(cell, width, stacked), side)
             for cell, width, side in zip(cells, widths, sides, strict=False)
         ]
-        if (span := len(widths) - len(cells) + 1) > 1:
+        span = len(widths) - len(cells) + 1
+        if span > 1:
             texts[-1] = rf"\multicolumn{{{span}}}{{c}}{{{_cell(_lines(cells[-1], room), 'c')}}}"
         return " & ".join(texts) + r" \\"
 
     lines = [
         rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}",
-        *(r"\hline", line(table.columns), r"\hline", *map(line, table.rows), r"\hline"),
+        r"\hline",
+        line(table.columns),
+        r"\hline",
+        *(line(row) for row in table.rows),
+        r"\hline",
         r"\end{tabular}",
     ]
     if table.has_caption:  # not \caption, so that the file goes inside a float or outside one
@@ -69,34 +74,46 @@ def latex(table: Table) -> str:
     return _SMALL + "\n".join(lines) + "}\n"
 
 
+def _height(row: Sequence[Cell], widths: Sequence[int], stacked: bool) -> int:
+    return max(len(_lines(cell, width, stacked)) for cell, width in zip(row, widths, strict=False))
+
+
 def _widths(table: Table, room: int, stacked: bool) -> list[int]:
-    """Headings wrap to their cells, and then the widest text gives way."""
-    widths, texts = [], []
-    for number, heading in enumerate(table.columns):
-        cells = [r[number] for r in table.rows if len(r) == len(table.columns) or r[number + 1 :]]
-        lines = [line for cell in cells for line in _lines(cell, None, stacked)]
-        words = [word[: 2 * _LEAST_TEXT] for word in heading.split()]
-        widths.append(max(map(_width, [*lines, *words]), default=1))
-        texts += [] if table.numeric[number] else [number]
-    spare = room - sum(widths)
-    while (
-        spare < 0 and texts and widths[widest := max(texts, key=widths.__getitem__)] > _LEAST_TEXT
-    ):
-        widths[widest], spare = widths[widest] - 1, spare + 1
-    unwrapped = [max(own, _width(each)) for own, each in zip(widths, table.columns, strict=True)]
+    """Gives each column's width. Headings wrap to their cells, and then the widest text wraps."""
+    columns = range(len(table.columns))
+    widths = [_natural_width(table, column, stacked) for column in columns]
+    of_text = [column for column in columns if not table.numeric[column]]
+    while of_text and sum(widths) > room:
+        widest = max(of_text, key=lambda column: widths[column])
+        if widths[widest] <= _LEAST_TEXT:
+            break
+        widths[widest] -= 1
+    unwrapped = [max(widths[column], _width(table.columns[column])) for column in columns]
     return unwrapped if sum(unwrapped) <= room else widths
+
+
+def _natural_width(table: Table, column: int, stacked: bool) -> int:
+    """The width of a column's cells and of its heading's words, without cells that span."""
+    texts = [word[: 2 * _LEAST_TEXT] for word in table.columns[column].split()]
+    for row in table.rows:
+        is_spanned = len(row) < len(table.columns) and column >= len(row) - 1
+        if not is_spanned:
+            texts += _lines(row[column], None, stacked)
+    return max(map(_width, texts), default=1)
 
 
 def _width(text: str) -> int:
     """Points, spaces and a few letters are narrower than digits, and capitals wider."""
-    narrow, wide = len(re.findall(r"[-., ()fijlt]", text)), len(re.findall(r"[A-Z±−%#&mw]", text))
+    narrow = len(re.findall(r"[-., ()fijlt]", text))
+    wide = len(re.findall(r"[A-Z±−%#&mw]", text))
     return max(1, round(len(text) - 0.35 * narrow + 0.55 * wide))
 
 
 def _lines(cell: Cell, width: int | None, stacked: bool = False) -> list[str]:
     text = display(cell)
     if isinstance(cell, str):
-        letters, lines = len(text), [text]
+        letters = len(text)
+        lines = [text]
         while width and letters > 1 and max(map(_width, lines)) > width:
             letters = min(letters - 1, 2 * width)
             # An override breaks after its key, and not inside its value.
@@ -109,4 +126,6 @@ def _lines(cell: Cell, width: int | None, stacked: bool = False) -> list[str]:
 
 def _cell(lines: Sequence[str], side: str) -> str:
     text = r"\\".join(line.translate(_ESCAPES) for line in lines)
-    return rf"\begin{{tabular}}[t]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}" if lines[1:] else text
+    if len(lines) == 1:
+        return text
+    return rf"\begin{{tabular}}[t]{{@{{}}{side}@{{}}}}{text}\end{{tabular}}"

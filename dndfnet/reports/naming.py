@@ -8,11 +8,11 @@ from dndfnet.config.registry import head_in_words, the_head
 from dndfnet.config.run import as_typed
 from dndfnet.errors import UserError
 from dndfnet.evaluation.rows import Row
-from dndfnet.reports.cautions import listing
+from dndfnet.reports.words import capitalized, listing
 
 
 def named(rows: Sequence[Row], names: Sequence[str] = ()) -> list[Row]:
-    """Without the user's `names`, the kind of head is enough where it tells the rows apart."""
+    """Gives the rows the user's `names`, or else those of their heads, or of their runs."""
     if names:
         return [called(row, name) for row, name in zip(rows, names, strict=True)]
     by_head = len({row.head for row in rows}) == len(rows)
@@ -26,12 +26,12 @@ def named(rows: Sequence[Row], names: Sequence[str] = ()) -> list[Row]:
         if by_head and row.first.saved:
             label, subject = capitalized(head_in_words(row.head)), the_head(row.head)
         found.append(replace(row, name=name, label=label, subject=subject))
-    return [*map(marked, found)]
+    return [marked(row) for row in found]
 
 
 def described(rows: Sequence[Row]) -> list[Row]:
-    """By their `values`, as in "the forest with depth 6"."""
-    keys = [*dict.fromkeys(key for row in rows for key in row.values)]
+    """Names the rows by their `values`, as in "the forest with depth 6"."""
+    keys = list(dict.fromkeys(key for row in rows for key in row.values))
 
     def describe(row: Row) -> Row:
         traits = phrases(row.values, keys)
@@ -42,11 +42,11 @@ def described(rows: Sequence[Row]) -> list[Row]:
             subject=the_head(row.head) + (f" with {listing(traits)}" if traits else ""),
         )
 
-    return [*map(describe, rows)]
+    return [describe(row) for row in rows]
 
 
 def marked(row: Row) -> Row:
-    """So that a table or a verdict that is copied out of its report still says so."""
+    """Adds any temperature to a row's names, so that a table that is copied out still has it."""
     if (temperature := row.first.temperature) == 1:
         return row
     mark = f" (temperature={temperature:g})"
@@ -58,21 +58,22 @@ def called(row: Row, name: str, subject: str = "") -> Row:
 
 
 def word(key: str, among: Sequence[str]) -> str:
-    """A key without its group, unless only that says what it is."""
+    """Gives a key in words. It keeps its group only if it would be unclear without."""
     last = key.rpartition(".")[2]
-    is_plain = last not in ("name", "root") and sum(k.split(".")[-1] == last for k in among) < 2
-    return (last if is_plain else key).replace(".", " ").replace("_", " ")
+    namesakes = [other for other in among if other.rpartition(".")[2] == last]
+    needs_its_group = last in ("name", "root") or len(namesakes) > 1
+    return (key if needs_its_group else last).replace(".", " ").replace("_", " ")
 
 
 def phrases(values: Mapping[str, Any], among: Sequence[str]) -> list[str]:
-    """Such as "10 trees" and "depth 6", for all but the head."""
-    return [
-        f"{value} tree{'s' * (value > 1)}"
-        if key == "forest.trees"
-        else f"{word(key, among)} {as_typed(value)}"
-        for key, value in values.items()
-        if key != "head"
-    ]
+    """Gives each value but the head in words, such as "10 trees" and "depth 6"."""
+    found = []
+    for key, value in values.items():
+        if key == "forest.trees":
+            found.append("1 tree" if value == 1 else f"{value} trees")
+        elif key != "head":
+            found.append(f"{word(key, among)} {as_typed(value)}")
+    return found
 
 
 def label(values: Mapping[str, Any], among: Sequence[str]) -> str:
@@ -80,11 +81,7 @@ def label(values: Mapping[str, Any], among: Sequence[str]) -> str:
     return capitalized(", ".join(head + phrases(values, among)))
 
 
-def capitalized(text: str) -> str:
-    return text[:1].upper() + text[1:]
-
-
 def require_names(names: Sequence[str], count: int, of: Sequence[str] = ()) -> None:
-    if (names and len(set(names)) != count) or len(names) not in (0, count):
+    if names and not len(names) == len(set(names)) == count:
         order = f", in this order: {'; '.join(of)}" if of else ""
         raise UserError(f"names needs {count} different names here, as in 'names=[A,B]'{order}.")

@@ -12,8 +12,9 @@ from matplotlib.ticker import EngFormatter, FormatStrFormatter, LogLocator, Null
 from dndfnet.config.run import as_typed
 from dndfnet.evaluation.rows import Row
 from dndfnet.reports.grid import Grid, Setting
-from dndfnet.reports.naming import capitalized, word
+from dndfnet.reports.naming import word
 from dndfnet.reports.style import COLOURS, WIDTH, Picture, add_legend, picture, styled
+from dndfnet.reports.words import capitalized
 
 _MOST_LINES = 2 * len(COLOURS)
 _BARS = "A bar or a band is one standard deviation over the seeds."
@@ -83,7 +84,9 @@ def _along(grid: Grid, key: str, k: int, named: bool) -> Picture:
                 axes.axhspan(mean - deviation, mean + deviation, color=colour, alpha=0.18, lw=0)
             else:
                 points = [
-                    (x, row[at], named * row[at]["label"]) for at, x in places.items() if at in row
+                    (x, row[value], row[value]["label"] if named else "")
+                    for value, x in places.items()
+                    if value in row
                 ]
                 _line(axes, points, k, label, look)
         if are_numbers and 0 < 10 * values[0] <= values[-1]:

@@ -1,6 +1,7 @@
 """How every figure looks, and its two files."""
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -47,17 +48,17 @@ def styled(width: float = WIDTH) -> Iterator[Figure]:
 
 
 def add_legend(figure: Figure) -> None:
-    """Below the axes, where it covers no curve. The figure grows to make room."""
+    """Puts it below the axes, where it covers no curve. The figure grows to make room."""
     axes = figure.axes[0]
     # Not matplotlib's own list, which drops a name that starts with an underscore.
-    named = [each for each in (*axes.lines, *axes.patches) if each.get_gid()]
+    named = [artist for artist in (*axes.lines, *axes.patches) if artist.get_gid()]
     characters = int(11 * figure.get_figwidth())
-    labels = [textwrap.fill(str(each.get_gid()), characters) for each in named]
+    labels = [textwrap.fill(str(artist.get_gid()), characters) for artist in named]
     if not labels:
         return
     columns = max(1, min(len(labels), characters // (max(map(len, labels)) + 5)))
     lines = sum(label.count("\n") + 1 for label in labels)
-    figure.set_figheight(figure.get_figheight() + 0.2 * -(-lines // columns))
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(lines / columns))
     legend = figure.legend(named, ["."] * len(named), loc="outside lower center", ncols=columns)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)

@@ -58,52 +58,64 @@ class Outline:
 
 
 def summarize(outline: Outline) -> Report:
-    rows, records = outline.scored, [*map(_row, outline.rows)]
-    report = stamp("report") | {"rows": records, "pairs": [*map(_pair, outline.pairs)]}
-    finding, paper = Verdict(f"{len(rows)} of {len(records)} rows are known."), []
+    rows = outline.scored
+    report = stamp("report")
+    report["rows"] = [_row(row) for row in outline.rows]
+    report["pairs"] = [_pair(pair) for pair in outline.pairs]
+
+    cautions = list(outline.cautions)
+    if outline.kind == "study":
+        cautions += about_training(*rows)
     if rows:
         first, *others = outline.featured or rows
         report |= what_was_scored(first, *others)
         models = len(first.runs) if first.ensemble else 1
-        paper = against_paper(report, each_run(first), models, first.obstacles)
-    if outline.pairs or outline.kind != "study":
-        rivals = [row for row in rows if row is not outline.baseline] or rows
-        finding = verdict(rivals, outline.deciding, is_explored=outline.kind == "grid")
-    of_training = about_training(*rows) if outline.kind == "study" else ()
-    opening = finding.opening(*outline.cautions, *of_training, *paper)
-    opening["gaps"] += [pair.gap()._asdict() for pair in outline.pairs[len(outline.deciding) :]]
+        cautions += against_paper(report, each_run(first), models, first.obstacles)
+
+    opening = _verdict_of(outline).opening(*cautions)
+    further_pairs = outline.pairs[len(outline.deciding) :]
+    opening["gaps"] += [pair.gap()._asdict() for pair in further_pairs]
     return opening | report | _by_other_names(outline, report) | outline.facts
+
+
+def _verdict_of(outline: Outline) -> Verdict:
+    rows = outline.scored
+    if outline.kind == "study" and not outline.pairs:
+        return Verdict(f"{len(rows)} of {len(outline.rows)} rows are known.")
+    rivals = [row for row in rows if row is not outline.baseline] or rows
+    return verdict(rivals, outline.deciding, is_explored=outline.kind == "grid")
 
 
 def _by_other_names(outline: Outline, report: Report) -> Report:
     """The keys under which each kind of report is documented to have its rows and pairs."""
     rows, tests = report["rows"], [pair.comparison for pair in outline.pairs]
     if outline.kind == "run":
-        own = {key: value for key, value in rows[0].items() if key not in report}
-        more = {"baseline": next(iter(rows[1:]), None), "comparison": next(iter(tests), None)}
-        return own | more | {"per_class": per_class(*outline.rows)}
+        of_the_run = {key: value for key, value in rows[0].items() if key not in report}
+        return of_the_run | {
+            "baseline": rows[1] if len(rows) > 1 else None,
+            "comparison": tests[0] if tests else None,
+            "per_class": per_class(*outline.rows),
+        }
     if outline.kind == "fair":
         variants = [row["variant"] for row in rows]
         return {
             "chosen": dict(zip(variants, rows, strict=True)),
             "comparison": tests[0],
             "comparisons": dict(zip(variants[1:], tests, strict=True)),
-            "trials": {r.facts["variant"]: r.tuning.trials for r in outline.rows if r.tuning},
+            "trials": {
+                row.facts["variant"]: row.tuning.trials for row in outline.rows if row.tuning
+            },
         }
     if outline.kind == "grid":
         by_label = {pair.ours.label: pair.comparison for pair in outline.pairs}
-        settings = [
-            row
-            | {
-                "runs": [run["name"] for run in row["runs"]],
-                "comparison": by_label.get(row["label"]),
-            }
-            for row in rows
-        ]
-        baseline = outline.baseline and outline.baseline.label
+        settings = []
+        for row in rows:
+            names = [run["name"] for run in row["runs"]]
+            settings.append(row | {"runs": names, "comparison": by_label.get(row["label"])})
+        baseline = outline.baseline.label if outline.baseline else None
         return {
-            "settings": [each for each in settings if not each.get("is_outside")],
-            "baseline": next((each for each in settings if each["label"] == baseline), None),
+            "settings": [row for row in settings if not row.get("is_outside")],
+            "baseline": next((row for row in settings if row["label"] == baseline), None),
             "sweep": [run for row in rows if not row.get("is_outside") for run in row["runs"]],
         }
     return {"differences": report["pairs"]}
@@ -150,17 +162,17 @@ def what_was_scored(ours: Row, *others: Row) -> Report:
 
 
 def _errors(outcomes: Sequence[Outcomes]) -> dict[str, float]:
-    """Means, if they are of several seeds."""
-    return {f"top{k}_error": float(np.mean([each.error(k) for each in outcomes])) for k in (1, 5)}
+    """Gives the mean top-1 and top-5 errors over the seeds."""
+    return {f"top{k}_error": float(np.mean([seed.error(k) for seed in outcomes])) for k in (1, 5)}
 
 
 def _measures(outcomes: Sequence[Outcomes]) -> dict[str, Any]:
-    by_sample = {k: np.mean([each.errors(k) for each in outcomes], 0) for k in (1, 5)}
+    by_sample = {k: np.mean([seed.errors(k) for seed in outcomes], 0) for k in (1, 5)}
     return {
         **_errors(outcomes),
         **{f"top{k}_interval": error_interval(errors) for k, errors in by_sample.items()},
-        "log_loss": float(np.mean([each.log_loss() for each in outcomes])),
-        "calibration_error": float(np.mean([each.calibration_error() for each in outcomes])),
+        "log_loss": float(np.mean([seed.log_loss() for seed in outcomes])),
+        "calibration_error": float(np.mean([seed.calibration_error() for seed in outcomes])),
     }
 
 
@@ -170,9 +182,15 @@ def _row(row: Row) -> dict[str, Any]:
     found |= {"values": row.values, "published": row.published, **row.facts}
     if not row.results:
         return found | dict.fromkeys(("top1_error", "top5_error", "comparable"))
-    whole, runs, tuning = row.as_one_model(), each_run(row), row.tuning
-    scores, first = [result.scores for result in whole.results], row.result.scores
-    predictors = {n: _measures([each.predictors[n] for each in scores]) for n in first.predictors}
+    whole = row.as_one_model()
+    runs = each_run(row)
+    tuning = row.tuning
+    first = row.result.scores
+    by_seed = [result.scores for result in whole.results]
+    predictors = {
+        name: _measures([scores.predictors[name] for scores in by_seed])
+        for name in first.predictors
+    }
     turns = [run["steps_a_tree"] for run in runs if run["steps_a_tree"] is not None]
     return found | {
         "head": row.head,
@@ -184,19 +202,21 @@ def _row(row: Row) -> dict[str, Any]:
         **predictors[first.predicts_with],
         **{f"top{k}_deviation": whole.spread(k)[1] for k in (1, 5)},
         **{f"balanced_top{k}_error": whole.balanced_error(k) for k in (1, 5)},
-        "heads": {name: _errors([each.heads[name] for each in scores]) for name in first.heads},
+        "heads": {
+            name: _errors([scores.heads[name] for scores in by_seed]) for name in first.heads
+        },
         "predictors": predictors,
         "by_trees": [
-            {"trees": size, **_errors([each.by_forest_size[size] for each in scores])}
+            {"trees": size, **_errors([scores.by_forest_size[size] for scores in by_seed])}
             for size in first.by_forest_size
         ],
         "unreadable": [{"name": image.name, "reason": image.reason} for image in first.unreadable],
         "head_cost": row.results[0].head_cost,
         "hours": float(np.mean([run.seconds / 3600 for run in row.runs])),
         "steps_a_tree": float(np.mean(turns)) if turns else None,
-        "trials": tuning and tuning.count,
-        "settings": tuning and tuning.settings,
-        "at_the_edge": tuning and tuning.edges,
+        "trials": tuning.count if tuning else None,
+        "settings": tuning.settings if tuning else None,
+        "at_the_edge": tuning.edges if tuning else None,
         "runs": runs,
         "across_runs": _across(row) if row.ensemble else None,
     }
@@ -204,16 +224,18 @@ def _row(row: Row) -> dict[str, Any]:
 
 def _pair(pair: Pair) -> dict[str, Any]:
     ours, theirs = pair.ours.published, pair.theirs.published
-    found = {"name": pair.label, "of": pair.ours.name, "less": pair.theirs.name}
-    return found | {"published": ours and theirs and round(ours - theirs, 6)} | pair.comparison
+    gap = round(ours - theirs, 6) if ours and theirs else None
+    found = {"name": pair.label, "of": pair.ours.name, "less": pair.theirs.name, "published": gap}
+    return found | pair.comparison
 
 
 def each_run(row: Row) -> list[dict[str, Any]]:
-    return [*map(_run, row.runs, row.results)]
+    return [_run(run, result) for run, result in zip(row.runs, row.results, strict=False)]
 
 
 def _run(run: Run, result: Result) -> dict[str, Any]:
-    backbone, pretraining = run.config.backbone, []
+    backbone = run.config.backbone
+    pretraining = []
     if backbone.pretrained:
         pretraining.append(f"timm's weights for {backbone.name}, which may have seen these classes")
     if backbone.init_from:

@@ -37,8 +37,12 @@ def display(cell: Cell) -> str:
 
 def time_unit(hours: Iterable[float]) -> tuple[str, int]:
     """The name of the unit that suits these times, and how many of it make an hour."""
-    longest, units = max(hours), [("hours", 1), ("minutes", 60)]
-    return next((unit for unit in units if longest * unit[1] >= 2), ("seconds", 3600))
+    longest = max(hours)
+    if longest >= 2:
+        return "hours", 1
+    if longest * 60 >= 2:
+        return "minutes", 60
+    return "seconds", 3600
 
 
 @dataclass
@@ -54,21 +58,22 @@ class Table:
     has_caption: bool = False  # its LaTeX carries the title and the note
 
     def __post_init__(self) -> None:
-        used = [any(cell not in (None, "") for cell in own) for own in self._by_column]
-        self.columns = [*compress(self.columns, used)]
-        self.rows = [[*compress(row, used)] for row in self.rows]
+        used = [any(cell not in (None, "") for cell in cells) for cells in self._by_column]
+        self.columns = list(compress(self.columns, used))
+        self.rows = [list(compress(row, used)) for row in self.rows]
 
     @property
     def _full_rows(self) -> list[list[Cell]]:
-        return [[*row, *row[-1:] * (len(self.columns) - len(row))] for row in map(list, self.rows)]
+        """The rows, with a short one's last cell repeated in each column that it spans."""
+        return [[*row, *[row[-1]] * (len(self.columns) - len(row))] for row in self.rows]
 
     @property
     def _by_column(self) -> list[tuple[Cell, ...]]:
-        return [*zip(*self._full_rows, strict=True)]
+        return list(zip(*self._full_rows, strict=True))
 
     @property
     def numeric(self) -> list[bool]:
-        return [not any(isinstance(cell, str) for cell in own) for own in self._by_column]
+        return [not any(isinstance(cell, str) for cell in cells) for cells in self._by_column]
 
     def records(self) -> list[dict[str, Any]]:
         """One plain value a key: an estimate becomes three, and a spread two."""
@@ -96,7 +101,7 @@ class Table:
 
     def csv(self) -> str:
         records = self.records()
-        return csv_lines([[*records[0]], *(record.values() for record in records)])
+        return csv_lines([records[0].keys(), *(record.values() for record in records)])
 
     def markdown_rows(self) -> list[str]:
         def line(cells: Sequence[Cell]) -> str:

@@ -22,7 +22,8 @@ def tree_figure(use: dict[str, Any], names: Sequence[str], unit: str) -> Picture
                 y = _height(level, slot)
                 if level:
                     parent = _height(level - 1, slot % (len(nodes) // 2))
-                    xs, width = [level - 1, level - 0.5, level - 0.5, level], 8 * node["share"]
+                    xs = [level - 1, level - 0.5, level - 0.5, level]
+                    width = 8 * node["share"]
                     axes.plot(xs, [parent, parent, y, y], color=COLOURS[4], linewidth=0.5 + width)
                 lines = [f"{node['share']:.0%} of the mass"]
                 lines += [f"{share:.0%} {_short(names[c])}" for c, share in node["classes"]]
@@ -37,6 +38,7 @@ def tree_figure(use: dict[str, Any], names: Sequence[str], unit: str) -> Picture
 
 
 def _height(level: int, slot: int) -> float:
+    """A node's number has its turns as bits, with the first turn in the lowest."""
     from_left = sum((slot >> turn & 1) << (level - 1 - turn) for turn in range(level))
     return (from_left + 0.5) / 2**level
 

@@ -14,10 +14,10 @@ from dndfnet.errors import counted
 from dndfnet.evaluation.published import BENCHMARKS
 from dndfnet.evaluation.rows import Row
 from dndfnet.evaluation.statistics import error_interval, over_seeds
-from dndfnet.reports.cautions import about_training, at_chance, listing, sentence, trees_take_turns
+from dndfnet.reports.cautions import about_training, at_chance, trees_take_turns
 from dndfnet.reports.comparison import Comparison, Gap, Pair, direction
+from dndfnet.reports.words import listing, sentence
 
-_TRIAL = "trial"
 _EQUAL_ENOUGH = 2  # the largest class over the smallest
 
 
@@ -31,30 +31,30 @@ class Verdict:
         """The first keys of report.json."""
         return {
             "verdict": self.sentence,
-            "cautions": [*dict.fromkeys([*self.cautions, *more_cautions])],
+            "cautions": list(dict.fromkeys([*self.cautions, *more_cautions])),
             "gaps": [gap._asdict() for gap in self.gaps],
         }
 
 
 def verdict(rows: Sequence[Row], pairs: Sequence[Pair], is_explored: bool = False) -> Verdict:
-    """On one row, on a pair, or on one row against several rivals.
+    """Judges one row, a pair, or one row against several rivals.
 
-    Among rows that are `explored`, the best is not said to win, since these very scores pick it.
+    If the rows were only explored, the best is not said to win, since these very scores pick it.
     """
     if is_explored and len(rows) > 1:
         return _lowest(rows, pairs)
     if not pairs:
         return _alone(rows[0])
-    if pairs[1:]:
+    if len(pairs) > 1:
         return _against_several(pairs)
     return _on_models(pairs[0]) if pairs[0].is_of_models else _on_methods(pairs[0])
 
 
 def _on_methods(pair: Pair, lead: str = "") -> Verdict:
-    """On the runs' mean errors."""
-    ours, theirs = (
-        row if pair.is_of_models else row.as_one_model() for row in (pair.ours, pair.theirs)
-    )
+    """Judges the runs' mean errors. `lead` replaces the sentence's opening words."""
+    ours, theirs = pair.ours, pair.theirs
+    if not pair.is_of_models:
+        ours, theirs = ours.as_one_model(), theirs.as_one_model()
     comparison, gap = pair.comparison, pair.gap(of_means=True)
     outcome = _outcome(pair.sign(of_means=True), comparison, ours.subject, theirs.subject)
     words = (
@@ -62,46 +62,52 @@ def _on_methods(pair: Pair, lead: str = "") -> Verdict:
         f"({gap} over {_covered(ours, theirs, comparison)})"
     )
     words += _power([pair]) + on_unequal_classes(ours, theirs)
-    return Verdict(
-        sentence((lead or _effort([ours, theirs])) + words), comparison["cautions"], [gap]
-    )
+    opening = lead or _effort([ours, theirs])
+    return Verdict(sentence(opening + words), comparison["cautions"], [gap])
 
 
 def _against_several(pairs: Sequence[Pair]) -> Verdict:
     ours, rivals = pairs[0].ours, [pair.theirs for pair in pairs]
     by_relation: dict[str, list[str]] = {}
     for pair in pairs:
-        own = by_relation.setdefault(_relation(pair.sign(), pair.comparison), [])
-        own.append(f"{pair.theirs.subject} ({mean_error(pair.theirs)})")
-    clauses = (f"{relation} {listing(own)}" for relation, own in by_relation.items())
+        relation = _relation(pair.sign(), pair.comparison)
+        rival = f"{pair.theirs.subject} ({mean_error(pair.theirs)})"
+        by_relation.setdefault(relation, []).append(rival)
+    clauses = [f"{relation} {listing(names)}" for relation, names in by_relation.items()]
     words = (
         f"{ours.subject}, at {mean_error(ours)} top-{ours.k} error on {_samples(ours)}, "
         f"{', and '.join(clauses)}{_power(pairs)}{on_unequal_classes(ours, *rivals)}"
     )
     cautions = [caution for pair in pairs for caution in pair.comparison["cautions"]]
-    if (best := min(ours, *rivals, key=lambda row: row.spread(ours.k)[0])) is not ours:
+    best = min(ours, *rivals, key=lambda row: row.spread(ours.k)[0])
+    if best is not ours:
         cautions.insert(
             0,
             f"The lowest mean error is that of {best.subject}. Each side is tested only against "
             "the first, so list another first to test against that one.",
         )
-    return Verdict(sentence(_effort([ours, *rivals]) + words), cautions, [p.gap() for p in pairs])
+    gaps = [pair.gap() for pair in pairs]
+    return Verdict(sentence(_effort([ours, *rivals]) + words), cautions, gaps)
 
 
 def _effort(rows: Sequence[Row]) -> str:
-    """The opening words, if all of them were tuned."""
+    """Gives the opening words that count the trials, or nothing unless all rows were tuned."""
     trials = [row.tuning.count for row in rows if row.tuning]
     if len(trials) < len(rows):
         return ""
-    if len({*trials}) > 1:
-        each = zip(trials, rows, strict=True)
-        return f"After {listing([f'{counted(n, _TRIAL)} of {row.subject}' for n, row in each])}, "
+    if len(set(trials)) > 1:
+        efforts = [
+            f"{counted(count, 'trial')} of {row.subject}"
+            for count, row in zip(trials, rows, strict=True)
+        ]
+        return f"After {listing(efforts)}, "
     kind = "head" if len({row.head for row in rows}) == len(rows) else "variant"
-    return f"After {counted(trials[0], _TRIAL)} of each {kind}, "
+    return f"After {counted(trials[0], 'trial')} of each {kind}, "
 
 
 def _power(pairs: Sequence[Pair]) -> str:
-    sizes = sorted(filter(None, (pair.detectable for pair in pairs)))
+    """Gives the clause that says how large a difference the seeds could have shown."""
+    sizes = sorted(pair.detectable for pair in pairs if pair.detectable)
     if len(sizes) < len(pairs):
         return ""
     if sizes[-1] >= 100:
@@ -111,9 +117,11 @@ def _power(pairs: Sequence[Pair]) -> str:
 
 
 def _on_models(pair: Pair) -> Verdict:
-    """On two models or ensembles. Any other test of theirs is the first caution."""
+    """Judges two models or ensembles. Any other test of theirs is the first caution."""
     ours, theirs, comparison = pair.ours, pair.theirs, pair.comparison
-    k, cautions, gaps = ours.k, [], [pair.gap()]
+    k = ours.k
+    cautions = []
+    gaps = [pair.gap()]
     test = comparison[f"top{k}"]
     errors = [f"{row.result.scores.prediction.error(k):.2f}%" for row in (ours, theirs)]
     outcome = _outcome(pair.sign(), comparison, _model(ours), _model(theirs))
@@ -152,16 +160,22 @@ def _lowest(rows: Sequence[Row], pairs: Sequence[Pair]) -> Verdict:
     k, unit = rows[0].k, rows[0].first.config.unit
     best = min(rows, key=lambda row: (row.spread(k)[0], row.log_loss))
     words = f"Of {len(rows)} settings, {best.subject} has the lowest top-{k} error, "
-    words += mean_error(best) + ("" if best.is_one_model else f" over {len(best.runs)} seeds")
+    words += mean_error(best)
+    if not best.is_one_model:
+        words += f" over {len(best.runs)} seeds"
     notes = [f"The best setting was picked on the {unit} that score it, which flatters it."]
-    if tied := sum(row.spread(k)[0] == best.spread(k)[0] for row in rows) - 1:
-        notes.append(f"It ties with {tied} more, none of which has a lower log-loss.")
+    tied = [row for row in rows if row is not best and row.spread(k)[0] == best.spread(k)[0]]
+    if tied:
+        notes.append(f"It ties with {len(tied)} more, none of which has a lower log-loss.")
     if not all(row.shares_samples_with(best) for row in rows):
         notes.append(f"The settings were not all scored on the same {unit}.")
     forests = [row.first for row in rows if row.has_trees]
     notes += trees_take_turns((run.config.forest, run.step) for run in forests)
-    notes += [*filter(None, [untuned(rows)]), *about_training(*rows)]
-    if not (pair := next((each for each in pairs if each.ours is best), None)):
+    if caution := untuned(rows):
+        notes.append(caution)
+    notes += about_training(*rows)
+    pair = next((pair for pair in pairs if pair.ours is best), None)
+    if not pair:
         return Verdict(f"{words}{on_unequal_classes(best)}.", notes)
     words += f", against {mean_error(pair.theirs)} for {pair.theirs.subject} ({pair.gap()})"
     words += f"{on_unequal_classes(best, pair.theirs)}."
@@ -169,10 +183,15 @@ def _lowest(rows: Sequence[Row], pairs: Sequence[Pair]) -> Verdict:
 
 
 def untuned(rows: Sequence[Row]) -> str:
-    """Empty if a search chose their rates, or if the rates are what differs."""
+    """Gives the caution that the rows share their rates, or nothing if they do not."""
+    if len(rows) < 2 or any(row.tuning for row in rows):
+        return ""
     configs = [row.first.trained_with for row in rows]
-    rates = {(c.rate_key, c.result_settings()[c.rate_key], c.train.lr) for c in configs}
-    if len(rows) < 2 or any(row.tuning for row in rows) or len(rates) > len({r[0] for r in rates}):
+    rates = {
+        (config.rate_key, config.result_settings()[config.rate_key], config.train.lr)
+        for config in configs
+    }
+    if len(rates) > len({config.rate_key for config in configs}):
         return ""
     shared = listing([f"{key}={as_typed(rate)}" for key, rate, _ in sorted(rates)])
     return (
@@ -182,19 +201,23 @@ def untuned(rows: Sequence[Row]) -> str:
 
 
 def on_unequal_classes(*rows: Row) -> str:
-    """The end of a verdict, where a low error may come from the classes' sizes alone."""
+    """Gives the end of a verdict, where a low error may come from the classes' sizes alone."""
     labels, k = rows[0].result.labels, rows[0].k
     sizes = np.bincount(labels)
     if sizes.max() <= _EQUAL_ENOUGH * sizes[sizes > 0].min():
         return ""
     balanced = " against ".join(f"{row.balanced_error(k):.2f}%" for row in rows)
     words = f"; the classes are unequal, and the balanced top-{k} error is {balanced}"
-    trivial = np.isin(labels, np.argsort(-sizes)[:k], invert=True).astype(float)
-    tests = [over_seeds(row.errors(k), trivial[None]) for row in rows]
-    if weak := [s.subject for s, test in zip(rows, tests, strict=True) if test.interval[1] >= 0]:
+    commonest = np.argsort(-sizes)[:k]
+    trivial = np.isin(labels, commonest, invert=True).astype(float)  # errors of naming only those
+    weak = [
+        row.subject for row in rows if over_seeds(row.errors(k), trivial[None]).interval[1] >= 0
+    ]
+    if weak:
+        verb = "are" if len(weak) > 1 else "is"
         answer = "the commonest class" if k == 1 else f"the {k} commonest classes"
         words += (
-            f"; {listing(weak)} {'are' if weak[1:] else 'is'} not clearly better than always "
+            f"; {listing(weak)} {verb} not clearly better than always "
             f"naming {answer}, which has {100 * trivial.mean():.2f}% error"
         )
     return words
@@ -225,7 +248,7 @@ def against_paper(
     `models` is the size of the ensemble, if `runs` are one.
     """
     if not scored["benchmark"]:
-        changes = [f"{each.capitalize()}." for each in changes_to_the_prediction(scored)]
+        changes = [f"{change.capitalize()}." for change in changes_to_the_prediction(scored)]
         return [*scored["assumptions"], *changes]
     headline = BENCHMARKS[scored["benchmark"]].headline
     paper = "the published " + " and ".join(f"{row.error}% ({row.model})" for row in headline)
@@ -236,9 +259,13 @@ def against_paper(
         caveats.append(f"the settings depart from {count} of the published ones")
     if any(run["pretraining"] for run in runs):
         caveats.append("this was pretrained")
-    words = f"This stands beside {paper}" + (f", but {' and '.join(caveats)}" if caveats else "")
-    if reasons := [*scored["not_comparable_because"], *obstacles]:
+    reasons = [*scored["not_comparable_because"], *obstacles]
+    if reasons:
         words = f"This is not comparable with {paper}, because {', and because '.join(reasons)}"
+    elif caveats:
+        words = f"This stands beside {paper}, but {' and '.join(caveats)}"
+    else:
+        words = f"This stands beside {paper}"
     return [*scored["assumptions"], f"{words}."]
 
 
@@ -259,7 +286,7 @@ def _outcome(sign: int, comparison: Comparison, ours: str, theirs: str) -> str:
 
 
 def _covered(ours: Row, theirs: Row, comparison: Comparison) -> str:
-    """The luck that an interval allows for. Seeds without any spread add nothing to it."""
+    """Names the luck that an interval allows for. Seeds without any spread add none."""
     if not comparison["across_runs"][f"top{ours.k}_interval"]:
         return _samples(ours)
     seeds = " or ".join(dict.fromkeys(str(len(row.results)) for row in (ours, theirs)))
