@@ -93,6 +93,13 @@ class Curve:
         epochs = sorted(set.intersection(*(set(values) for values in by_run)))
         return cls(epochs, np.array([[values[epoch] for epoch in epochs] for values in by_run]))
 
+    def nearest(self, share: float) -> float:
+        """Gives the epoch that is nearest to this share of the last."""
+        return min(self.epochs, key=lambda epoch: abs(epoch - share * self.epochs[-1]))
+
+    def mean_at(self, epoch: float) -> np.ndarray:
+        return self.values[:, self.epochs.index(epoch)].mean(0)
+
     def draw(self, axes: Axes, label: str, **style: Any) -> None:
         """Draws the mean, in a band of one standard deviation."""
         if not self.epochs:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from dndfnet.evaluation.statistics import error_interval
 from dndfnet.formats import stamp
 from dndfnet.reports.cautions import about_training
 from dndfnet.reports.comparison import Pair
+from dndfnet.reports.paper_shapes import against_the_figures
 from dndfnet.reports.style import Picture
 from dndfnet.reports.table import Table
 from dndfnet.reports.verdict import Verdict, against_paper, changes_to_the_prediction, verdict
@@ -56,12 +58,29 @@ class Outline:
             return [self.pairs[0].ours, self.pairs[0].theirs]
         return self.scored if len(self.scored) <= 2 else []
 
+    @property
+    def forests(self) -> list[Row]:
+        """The forests that are held against the paper's figures, with the featured ones first.
+
+        Rows that score the same runs in other ways have the same logs, so only one of them counts.
+        """
+        forests: list[Row] = []
+        taken: set[Path] = set()
+        for row in [*self.featured, *self.scored]:
+            folders = {run.directory.path for run in row.runs}
+            is_known = folders <= taken or (row.ensemble and folders & taken)
+            if row.has_trees and row.first.saved and not is_known:
+                forests.append(row)
+                taken |= folders
+        return forests
+
 
 def summarize(outline: Outline) -> Report:
     rows = outline.scored
     report = stamp("report")
     report["rows"] = [_row(row) for row in outline.rows]
     report["pairs"] = [_pair(pair) for pair in outline.pairs]
+    report["paper_figures"] = [against_the_figures(row) for row in outline.forests]
 
     cautions = list(outline.cautions)
     if outline.kind == "study":

@@ -48,6 +48,9 @@ def _markdown(title: str, report: Report, tables: list[Table]) -> str:
     if cautions := report["cautions"]:
         parts.append("".join(f"- {markdown_text(caution)}\n" for caution in cautions))
     parts += [table.markdown() for table in tables]
+    if forests := report["paper_figures"]:
+        parts.append("## Against the paper's figures\n")
+        parts += [f"{markdown_text(forest['sentence'])}\n" for forest in forests]
     return "\n".join(parts)
 
 
