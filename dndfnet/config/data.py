@@ -89,6 +89,7 @@ class DataConfig(Settings):
         "Limits the hold-out to this share of each class. It protects small classes.",
         gt=0,
         le=0.5,
+        when=lambda c: c.data.holdout_per_class,
     )
     skip_suffixes: tuple[str, ...] = setting(
         [], "Kinds of image file to leave out, as in [gif].", role="operational"
