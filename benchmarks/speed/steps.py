@@ -48,7 +48,7 @@ def _step(bench: Bench, *overrides: str, width: int | None = None) -> Case:
     training = _training_step(bench, *overrides, width=width)
     settings, side = training.config.train, training.config.data.image_size
     labels = torch.randint(bench.classes, (settings.batch_size,))
-    known = labels.numpy() if training.network.measures_a_part else None
+    known = labels.numpy() if training.network.passes.measures_a_part else None
     order = Sampler(len(labels), settings, labels=known)
     if width:
         images = torch.randn(order.images, width)

@@ -7,20 +7,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from dndfnet.config.base import Settings, setting
 from dndfnet.config.limits import FEWEST_TO_STANDARDIZE
 from dndfnet.config.model import BelowOne
+from dndfnet.config.passes import plan_passes
 
 # train.lr, where a command changes the preset's optimiser and gives no rate.
 USUAL_RATES = {"sgd": 0.05, "adamw": 1e-3, "lamb": 3e-3, "lars": 0.05}
 
 
-def _can_measure_a_part(config: Any) -> bool:
-    backbone, network = config.backbone, config.network
-    is_plain = backbone.name == "lenet" or (
-        backbone.name == "googlenet" and not backbone.batch_norm
-    )
-    learns = not (backbone.frozen or backbone.inputs)
-    standardizes = network.standardize_features and not network.normalize_features
-    is_a_part = (config.train.statistics_samples or 0) < config.train.batch_size
-    return is_plain and learns and standardizes and is_a_part
+def _statistics_samples_act(config: Any) -> bool:
+    """They do not if there are no more samples in a batch than that."""
+    plan = plan_passes(config)
+    takes_all = config.train.statistics_samples is None
+    return plan.measures_a_part or (plan.can_measure_a_part and takes_all)
 
 
 class TrainConfig(Settings):
@@ -45,7 +42,7 @@ class TrainConfig(Settings):
         "How many samples of a batch give the statistics that standardize its features. Only "
         "these go through the backbone twice. With null all do, as they always do under batch "
         "norm or on a backbone other than googlenet and lenet.",
-        when=_can_measure_a_part,
+        when=_statistics_samples_act,
     )
     optimizer: Literal["sgd", "adamw", "lamb", "lars"] = setting(
         "sgd", "The optimiser. If you change it and give no train.lr, you get its usual rate."

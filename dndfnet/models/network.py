@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dndfnet.config.passes import Traits, plan_passes
 from dndfnet.config.registry import BACKBONES, is_plugin_head
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 from dndfnet.models import controls, googlenet, lenet  # noqa: F401  (they register themselves)
 from dndfnet.models.backbone import Backbone, Definition, NoBackbone, PlainBackbone
 from dndfnet.models.classifier import Classifier
+from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.heads import build_head
 from dndfnet.models.necks import Neck
 from dndfnet.models.standardizer import Standardizer
-
-_OUR_BACKBONES = ("googlenet", "lenet")
 
 
 class Network(Classifier):
@@ -62,11 +62,9 @@ class Network(Classifier):
         self.necks = nn.ModuleList(necks)
         self.widths = [neck.width for neck in necks]
         learnt = bool(self.shared_parameters())
-        # Features that training cannot change are measured once, on the whole training set.
-        self.standardizes_by_batch = settings.standardize_features and learnt
-        self.standardizing = nn.ModuleList(
-            Standardizer(width, learnt) for width in self.widths if settings.standardize_features
-        )
+        self.standardizing = nn.ModuleList()
+        if settings.standardize_features:
+            self.standardizing.extend(Standardizer(width, learnt) for width in self.widths)
         # Columns far from zero keep their digits only if they are centred before any rounding.
         self._takes_float64 = settings.standardize_features and not settings.normalize_features
         self.lay_out("channels_last")
@@ -74,22 +72,21 @@ class Network(Classifier):
             gc.collect()  # an earlier one may refer to itself, and so still hold its memory
         with torch.device(head_device if config.has_trees else "cpu"):
             self.classifiers = nn.ModuleList(build_head(config, n, classes) for n in self.widths)
-        self._is_ours = bool(config.backbone.inputs) or config.backbone.name in _OUR_BACKBONES
-        self._has_our_loss = not is_plugin_head(config.head) or self.heads[0].has_the_stock_loss
+        self.passes = plan_passes(config, self._traits())
+
+    def _traits(self) -> Traits:
+        head = self.heads[0]
+        return Traits(
+            has_weights_below_the_heads=bool(self.shared_parameters()),
+            head_has_batch_norm=bool(_batch_norms(head)),
+            head_has_the_stock_loss=head.has_the_stock_loss,
+            head_has_a_penalty=head.has_a_penalty,
+            head_can_go_by_class=isinstance(head, ForestHead) and head.can_go_by_class,
+        )
 
     @property
     def treats_samples_alone(self) -> bool:
-        """Batch norm sees each micro-batch, and so may the dropout of a timm model that trains."""
-        is_fixed = self.frozen or self.frozen_statistics
-        parts = [self.necks, self.classifiers] if is_fixed else [self]
-        has_norms = any(isinstance(each, _BatchNorm) for part in parts for each in part.modules())
-        return (self._is_ours or self.frozen) and not has_norms
-
-    @property
-    def measures_a_part(self) -> bool:
-        """Whether `train.statistics_samples` applies, which gives a micro-batch few classes."""
-        is_safe = self.treats_samples_alone and self._has_our_loss
-        return self.standardizes_by_batch and not self.frozen and is_safe
+        return self.passes.treats_samples_alone
 
     def lay_out(self, layout: str) -> Self:
         """The order of the feature maps in memory, which changes only the speed and rounding."""
@@ -114,8 +111,7 @@ class Network(Classifier):
 
     def training_norms(self) -> list[_BatchNorm]:
         """The batch-norm layers that a forward pass would update."""
-        norms = [module for module in self.modules() if isinstance(module, _BatchNorm)]
-        return [norm for norm in norms if norm.training and norm.track_running_stats]
+        return [norm for norm in _batch_norms(self) if norm.training and norm.track_running_stats]
 
     def features(self, images: Tensor) -> list[Tensor]:
         return [self.standardize(head, raw) for head, raw in enumerate(self.raw_features(images))]
@@ -143,9 +139,9 @@ class Network(Classifier):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.backbone.train(mode and not self.frozen)
-        for module in self.backbone.modules() if self.frozen_statistics else ():
-            if isinstance(module, _BatchNorm):
-                module.eval()
+        if self.frozen_statistics:
+            for norm in _batch_norms(self.backbone):
+                norm.eval()
         return self
 
     def _tapped(self, samples: Tensor) -> list[Tensor]:
@@ -158,6 +154,10 @@ class Network(Classifier):
 
     def _taps_of(self, head: int) -> slice:
         return slice(0 if self.star_links else head, head + 1)
+
+
+def _batch_norms(part: nn.Module) -> list[_BatchNorm]:
+    return [module for module in part.modules() if isinstance(module, _BatchNorm)]
 
 
 @contextmanager

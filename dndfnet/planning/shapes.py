@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dndfnet.config.passes import StepPasses
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 from dndfnet.evaluation.predictions import MICRO_BATCHES_A_BLOCK
 from dndfnet.forest.by_class import pays
 from dndfnet.forest.kernels import BLOCK_ELEMENTS
 from dndfnet.inference.feature_store import can_store
+from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.heads import forest_sizes
 from dndfnet.models.network import Network
 from dndfnet.planning.measuring import forward_flops, saved_bytes
@@ -61,8 +63,9 @@ class Shapes:
         self._takes_vectors = config.backbone.inputs or can_store(config, self.network)
         self.batch = min(config.train.batch_size, images)
         self.share = -(-self.batch // ranks)
-        part = config.train.statistics_samples if self.network.measures_a_part else None
-        self.measured = min(self.batch, part or self.batch)  # the samples that give the statistics
+        self.plan = self.network.passes
+        # The samples that give the statistics.
+        self.measured = min(self.batch, self.plan.statistics_samples or self.batch)
         self.schedule = config.forest.leaf_schedule if self.network.trees else None
         # How many of a rank's samples the leaves are fitted to at a time.
         self.fitted = {"batch": self.share, "epoch": -(-images // ranks)}.get(
@@ -83,8 +86,7 @@ class Shapes:
             self._run_heads, config.precision
         )
         first = self.network.heads[0]
-        self._goes_by_class = getattr(first, "can_go_by_class", False)
-        if self.trees and (first.has_a_penalty or not self._goes_by_class):
+        if isinstance(first, ForestHead) and (first.has_a_penalty or not first.can_go_by_class):
             self.head_activations *= _TABLES_UNDER_AUTOGRAD
         self.head_size = "forest.depth" if self.trees else f"the size of head={config.head}"
 
@@ -109,33 +111,17 @@ class Shapes:
         return -(-self.share // -(-self.share // most))
 
     @property
-    def has_two_passes(self) -> bool:
-        network = self.network
-        return (
-            self.schedule == "batch"
-            or network.standardizes_by_batch
-            or network.heads[0].has_a_penalty
-        )
-
-    @property
-    def keeps_activations(self) -> bool:
-        """From the first pass, because a rank has no more than one micro-batch."""
-        is_small = self.share <= self.config.train.micro_batch_size
-        return is_small and self.network.standardizes_by_batch
-
-    @property
-    def fits_first(self) -> bool:
-        return self.schedule == "batch" and self.config.forest.fit_when == "before"
+    def late_step(self) -> StepPasses:
+        """The passes of a step, once the trees no longer catch up."""
+        return self.plan.of_step(sys.maxsize, self.share, self.config.train.micro_batch_size)
 
     @property
     def second_passes(self) -> float:
-        """Through the backbone, for each sample, once the trees no longer catch up."""
-        network, forest = self.network, self.config.forest
-        if self.keeps_activations or not (self.has_two_passes and network.shared_parameters()):
+        """The share of a late step's samples that go through the backbone twice."""
+        passes = self.late_step
+        if passes.first_pass == "none" or passes.keeps_graphs or not self.plan.features_learn:
             return 0
-        always_catches_up = self.schedule and forest.catch_up_steps_at(sys.maxsize)
-        needs_all = self.fits_first or always_catches_up or network.heads[0].has_a_penalty
-        return 1 if needs_all else self.measured / self.batch
+        return 1 if passes.first_pass == "all" else self.measured / self.batch
 
     def model_bytes(self) -> int:
         """Weights and leaves, without the optimiser's state."""
@@ -148,27 +134,30 @@ class Shapes:
         That is once the trees are past their first few turns.
         """
         network, forest = self.network, self.config.forest
-        learns = bool(network.shared_parameters())
+        learns = self.plan.features_learn
         backbone = 0 if self._takes_vectors else forward_flops(self._run_backbone)
         # Backward costs twice as much as forward.
-        passes = 1 + 2 * learns + self.second_passes + (self.schedule == "epoch")
+        passes = (3 if learns else 1) + self.second_passes
+        if self.schedule == "epoch":
+            passes += 1
         heads = 0 if self.trees else forward_flops(self._run_heads)
         for head, width in zip(network.heads, network.widths, strict=True):
             for tree in head.trees:
                 dense = width if tree.splits.mask is not None else tree.splits.weight.shape[1]
                 heads += 2 * self._nodes_a_sample() * dense
-        products: float = self.active_in_a_forest * (2 + learns)
+        products: float = self.active_in_a_forest * (3 if learns else 2)
         if self.fitted:
             routing = self.fitted * _FLOAT * self._nodes_a_sample()
             uncached = max(0.0, 1 - forest.routing_cache_gib * GIB / routing)
             trees = self.active_in_a_forest if self.schedule == "batch" else self.forest_size
             products += trees * (1 + uncached * (forest.leaf_iterations - 1))
-        products += self.active_in_a_forest * (3 + learns) * network.heads[0].has_a_penalty
+        if self.plan.has_a_penalty:
+            products += self.active_in_a_forest * (4 if learns else 3)
         return self.batch * (passes * backbone + products * heads)
 
     def _nodes_a_sample(self) -> int:
         nodes = 2**self.config.forest.depth - 1
-        if self.schedule != "batch" or self.config.forest.scouts is None or not self._goes_by_class:
+        if not self.plan.goes_by_class:
             return nodes
         own = min(nodes, _NODES_A_LEAF * -(-nodes // self.classes))
         samples = np.diff(np.linspace(0, self.share, self.classes + 1).round())
@@ -205,7 +194,7 @@ class Shapes:
         a_sample = self.activations * _ACTIVATION_FACTOR + self.head_activations
         if self.schedule == "gradient":  # each loss keeps one table, and makes two more
             matrices += (self.active_in_a_forest + 2) * self.table
-        features = 2 * self.share * self.features * self.has_two_passes
+        features = 0 if self.late_step.first_pass == "none" else 2 * self.share * self.features
         return [
             Need("activations", int(self.micro_batch * a_sample), _MICRO_BATCH),
             Need("gradients", self.gradient_bytes() + matrices, self.head_size),
@@ -220,7 +209,8 @@ class Shapes:
         by_epoch = "it by adding ranks, or by forest.leaf_schedule=online"
         fewer = _SHARE if self.schedule == "batch" else by_epoch
         tree = 2 * self.table // self.ranks + max(self.matrices) + self._routing(samples)
-        kept = self.share * (self.keeps_activations and self.fits_first)
+        holds_graphs = self.late_step.keeps_graphs and self.plan.fit_when == "before"
+        kept = self.share if holds_graphs else 0
         return [
             Need("the features that leaves are fitted to", features, fewer),
             Need("cached routing", cache, "forest.routing_cache_gib"),

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from threading import Event
 
 import numpy as np
@@ -16,8 +17,8 @@ from dndfnet.planning.forecast import Forecast
 from dndfnet.planning.preflight import open_run
 from dndfnet.runtime.device import autocast, describe, layout_for
 from dndfnet.runtime.distributed import Ranks
+from dndfnet.training import run_folder
 from dndfnet.training.monitoring import peak_gpu_memory
-from dndfnet.training.starting import checkpoint_to_continue
 from dndfnet.training.trainer import Trainer, set_up
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ _MOST_PASSES, _SECONDS_A_LAYOUT = 20, 2
 def check(config: Config, ranks: Ranks, stop: Event) -> None:
     """`--check`: the run's own start-up and steps, on all its ranks."""
     config, images, held_out = open_run(config, ranks)
-    ranks.on_first(lambda: checkpoint_to_continue(config, images))
+    run_folder.look_into(config, images, ranks)
     trainer, _ = set_up(config, ranks, images, held_out, None)
     log.info("Every rank has passed the start-up checks.")
     if not trainer.store_features(stop):
@@ -68,14 +69,15 @@ def _hours(trainer: Trainer, run: Sampler, held_out: int, stop: Event) -> str:
 def _seconds_to_train(trainer: Trainer, run: Sampler, stop: Event) -> float:
     """For one sample, with all ranks at work."""
     seconds, sizes = [], []
-    with trainer.batches() as stream:
+    with trainer.batches() as feed:
         for step in range(min(_MOST_STEPS, trainer.sampler.last_step)):
-            trainer.step(stream, wishes=tuple)
+            trainer.step(feed)
             seconds.append(trainer.step_seconds)
             sizes.append(len(trainer.sampler.batch(step)))
             # The first step has shown that catching up works. Time it only if most steps have it.
-            in_mid_run = trainer.config.forest.catch_up_steps_at(run.last_step // 2)
-            trainer.training_step.catches_up &= bool(in_mid_run)
+            plan = trainer.training_step.plan
+            if run.last_step // 2 >= plan.catch_up_ends:
+                trainer.training_step.plan = replace(plan, catch_up_steps=0)
             if step < 3:  # something to go by, should the time run out
                 log.info(f"Step {step + 1} took {seconds[-1]:,.2f} s.")
             if trainer.ranks.any(sum(seconds[1:]) > _ENOUGH_SECONDS or stop.is_set())[0]:

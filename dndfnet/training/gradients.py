@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import torch
@@ -17,11 +18,14 @@ from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
-from dndfnet.training.first_pass import FirstPass
+from dndfnet.training.first_pass import FirstPass, Samples
+from dndfnet.training.penalty import add_penalty_gradient
 
 
 @dataclass
 class Accumulation:
+    """Its `add_` methods add to the parameters' `.grad`. Heads are given by their numbers."""
+
     network: Network
     config: Config
     ranks: Ranks
@@ -30,174 +34,163 @@ class Accumulation:
     batch_size: int  # on all ranks
 
     def __post_init__(self) -> None:
-        self.loss_sums = torch.zeros(len(self.network.heads), device=self.ranks.device)
+        heads = len(self.network.heads)
+        self.loss_sums = torch.zeros(heads, device=self.ranks.device)
         self.images = 0
+        self._dropout_keys = [
+            random_number(self.config.seed, Purpose.DROPOUT, self.step, head)
+            for head in range(heads)
+        ]
 
     def seed_backbone(self) -> None:
-        """For timm backbones that draw random numbers of their own."""
+        """Seeds torch's generators, for timm backbones that draw random numbers of their own."""
         key = random_number(self.config.seed, Purpose.BACKBONE, self.step, self.ranks.rank)
         torch.default_generator.manual_seed(key)  # torch.manual_seed would reach every GPU
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(key)
 
-    def independent(self, batches: Iterable[Batch]) -> None:
-        """Each micro-batch goes forward and back by itself."""
+    def add_in_one_pass(self, batches: Iterable[Batch]) -> None:
+        """Sends each micro-batch forward and back by itself."""
         with self._heads_ready():
-            for batch in (each for each in batches if len(each.labels)):
-                self._single_pass(batch)
+            for batch in batches:
+                if len(batch.labels):
+                    self._single_pass(batch)
 
-    def heads_first(self, batches: Sequence[Batch], first: FirstPass) -> list[Tensor]:
-        """Gives each head's raw features of all `batches`, of which `first` has the first ones.
+    def add_after_first_pass(self, batches: Sequence[Batch], first: FirstPass) -> list[Tensor]:
+        """Returns each head's raw features of all `batches`, of which `first` has the first ones.
 
-        The heads take those in the order that suits them, and any others make a single pass. The
-        backbone's gradient for `first` has to come last: its samples move the statistics that all
-        others see, so it needs ∂L/∂statistics.
+        The backbone's gradient for `first` has to come last. Its samples move the statistics that
+        all others see, so it needs the whole batch's ∂L/∂statistics.
         """
         network, early = self.network, len(first.sizes)
-        standardizers = network.standardizers if network.standardizes_by_batch else []
+        standardizers = network.standardizers if network.passes.standardizes_by_batch else []
         with ExitStack() as stack, self._heads_ready():
-            of_statistics = [stack.enter_context(each.differentiable()) for each in standardizers]
+            of_statistics = [stack.enter_context(one.differentiable()) for one in standardizers]
             with self.clock("heads"):
-                direct = [self._head_backward(first, head) for head in range(len(network.heads))]
-            later = [self._single_pass(each) for each in batches[early:] if len(each.labels)]
+                of_features = [self._add_head(first, head) for head in range(len(network.heads))]
+            later = [self._single_pass(batch) for batch in batches[early:] if len(batch.labels)]
         self.images += len(first.labels)
         with self.clock("communication"):
             self.ranks.sum_([gradient for pair in of_statistics for gradient in pair])
-
-        self.seed_backbone()  # it must draw what it drew in the first pass
-        stop = 0
-        for number, batch in enumerate(batches[:early] if network.shared_parameters() else ()):
-            if not len(batch.labels):
-                continue
-            own = slice(stop, stop := stop + len(batch.labels))
-            features, gradients = ([x[own] for x in each] for each in (first.features, direct))
-            for head, standardizer in enumerate(standardizers if number < first.measured else ()):
-                gradients[head] += standardizer.through_statistics(
-                    features[head], of_statistics[head], cast(Tensor, first.count)
-                )
-            outputs = first.graphs[number] if first.graphs else self._forward(batch)
-            self._backbone_backward(outputs, gradients)
+        if network.passes.features_learn:
+            self._second_pass(batches[:early], first, of_features, of_statistics)
         if not later:
             return first.features
         return [torch.cat(of_head) for of_head in zip(first.features, *later, strict=True)]
 
+    def add_for_heads_alone(self, first: FirstPass, repeat: int) -> None:
+        """Adds only each head's own gradient, of its unweighted loss, with dropout drawn anew."""
+        with self._heads_ready(), self.clock("heads"):
+            for head, loss_weight in enumerate(self.network.loss_weights):
+                if not loss_weight:
+                    continue
+                key = random_number(self.config.seed, Purpose.CATCH_UP, self.step, head, repeat)
+                for samples in self._parts(first, head):
+                    loss = self._loss(head, key, samples.features, samples.labels, samples.indices)
+                    (loss * (len(samples.rows) / self.batch_size)).backward()
+                self._add_penalty(first, head, key, loss_weight=1.0, reaches_the_features=False)
+
     def _single_pass(self, batch: Batch) -> list[Tensor]:
-        """One micro-batch forward and back. Gives each head's raw features."""
+        """Sends one micro-batch forward and back. Returns each head's raw features."""
         features = self._forward(batch)
         with self.clock("loading"):
-            sent, indices = (send(x, self.ranks.device) for x in (batch.labels, batch.indices))
-        inputs = [each.detach().requires_grad_(each.requires_grad) for each in features]
+            labels_on_device = send(batch.labels, self.ranks.device)
+            indices = send(batch.indices, self.ranks.device)
         # Head by head, so that only one forest's gradient of the logits is alive.
+        losses, of_features = [], []
         with self.clock("heads"):
-            losses = [
-                self._backward(head, raw, batch.labels if self._by_class(head) else sent, indices)
-                for head, raw in enumerate(inputs)
-            ]
-        self.loss_sums.add_(torch.stack(losses), alpha=len(sent))
-        self.images += len(sent)
-        self._backbone_backward(features, [*map(gradient_of, inputs)])
-        return [each.detach() for each in features]
+            for head, raw in enumerate(features):
+                head_input = raw.detach().requires_grad_(raw.requires_grad)
+                labels = batch.labels if self._goes_by_class(head) else labels_on_device
+                losses.append(self._add_loss(head, head_input, labels, indices))
+                of_features.append(gradient_of(head_input))
+        self.loss_sums.add_(torch.stack(losses), alpha=len(batch.labels))
+        self.images += len(batch.labels)
+        self._backbone_backward(features, of_features)
+        return [raw.detach() for raw in features]
 
-    def _head_backward(self, first: FirstPass, head: int) -> Tensor:
-        """Add a head's gradient. Gives ∂L/∂features at fixed statistics, if the backbone learns."""
-        network, learns = self.network, bool(self.network.shared_parameters())
-        direct = torch.empty_like(first.features[head] if learns else first.features[head][:0])
-        for rows, raw, labels, indices in self._parts(first, head):
-            loss = self._backward(head, raw.requires_grad_(learns), labels, indices)
-            self.loss_sums[head].add_(loss, alpha=len(rows))
-            if learns:
-                direct.index_copy_(0, rows, gradient_of(raw))
-        key = random_number(self.config.seed, Purpose.DROPOUT, self.step, head)
-        for rows, raw in self._penalize(first, head, key, network.loss_weights[head], learns):
-            direct.index_add_(0, rows, gradient_of(raw))
-        return direct
+    def _add_head(self, first: FirstPass, head: int) -> Tensor:
+        """Returns ∂L/∂features at fixed statistics, which is empty if the features cannot learn."""
+        features, features_learn = first.features[head], self.network.passes.features_learn
+        of_features = torch.empty_like(features if features_learn else features[:0])
+        for samples in self._parts(first, head):
+            samples.features.requires_grad_(features_learn)
+            loss = self._add_loss(head, samples.features, samples.labels, samples.indices)
+            self.loss_sums[head].add_(loss, alpha=len(samples.rows))
+            if features_learn:
+                of_features.index_copy_(0, samples.rows, gradient_of(samples.features))
+        key, loss_weight = self._dropout_keys[head], self.network.loss_weights[head]
+        from_the_penalty = self._add_penalty(first, head, key, loss_weight, features_learn)
+        if from_the_penalty is not None:
+            of_features += from_the_penalty
+        return of_features
 
-    def heads_alone(self, first: FirstPass, repeat: int) -> None:
-        """Only the heads' own gradients, each of its unweighted loss, with dropout drawn anew."""
-        with self._heads_ready(), self.clock("heads"):
-            for head in (n for n, weight in enumerate(self.network.loss_weights) if weight):
-                key = random_number(self.config.seed, Purpose.CATCH_UP, self.step, head, repeat)
-                for rows, *samples in self._parts(first, head):
-                    (self._loss(head, key, *samples) * (len(rows) / self.batch_size)).backward()
-                for _ in self._penalize(first, head, key, 1.0, reaches_the_features=False):
-                    pass
+    def _second_pass(
+        self,
+        batches: Sequence[Batch],
+        first: FirstPass,
+        of_features: list[Tensor],
+        of_statistics: list[list[Tensor]],
+    ) -> None:
+        """Carries each head's ∂L/∂features for the first pass's samples through the backbone."""
+        self.seed_backbone()  # it must draw what it drew in the first pass
+        features = [of_head.split(first.sizes) for of_head in first.features]
+        gradients = [of_head.split(first.sizes) for of_head in of_features]
+        for number, batch in enumerate(batches):
+            if not len(batch.labels):
+                continue
+            if first.measured_samples is not None and number < first.measured:
+                for head, standardizer in enumerate(self.network.standardizers):
+                    from_the_statistics = standardizer.through_statistics(
+                        features[head][number], of_statistics[head], first.measured_samples
+                    )
+                    gradients[head][number].add_(from_the_statistics)
+            outputs = first.graphs[number] if first.graphs else self._forward(batch)
+            self._backbone_backward(outputs, [of_head[number] for of_head in gradients])
 
-    def _penalize(
-        self, first: FirstPass, head: int, key: int, weight: float, reaches_the_features: bool
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Add the gradient of a forest's penalty. Yields rows whose features then have theirs.
+    def _add_penalty(
+        self, first: FirstPass, head: int, key: int, loss_weight: float, reaches_the_features: bool
+    ) -> Tensor | None:
+        if not self.network.passes.has_a_penalty:
+            return None
+        return add_penalty_gradient(
+            cast(ForestHead, self.network.heads[head]),
+            list(first.in_micro_batches(head)),
+            partial(self._head_input, head, key),
+            weight_a_sample=loss_weight / self.batch_size,
+            reaches_the_features=reaches_the_features,
+            ranks=self.ranks,
+            precision=self.config.precision,
+        )
 
-        The penalty is a function of the whole batch's mean routing. So one pass finds that mean,
-        and a second carries the penalty's slope at it back through each micro-batch.
-        """
-        forest, ranks = cast(ForestHead, self.network.heads[head]), self.ranks
-        if not forest.has_a_penalty:
-            return
-        trees, parts = forest.active_trees, [*self._parts(first, head, in_class_order=False)]
+    def _parts(self, first: FirstPass, head: int) -> Iterator[Samples]:
+        """Cuts the first pass up as suits the head. Going by class wants few classes at a time."""
+        if not self._goes_by_class(head):
+            return first.in_micro_batches(head)
+        size = elements_a_block(self.ranks.device) // (4 * self.network.widths[head])
+        return first.in_class_order(head, max(1, size))
 
-        def routed(raw: Tensor, indices: Tensor) -> Tensor:
-            with autocast(ranks.device, self.config.precision):
-                features = self._input(head, key, raw, indices)
-                return torch.stack([torch.cat([*t.routing_blocks(features)]).sum(0) for t in trees])
-
-        total = trees[0].like_leaves.new_zeros(len(trees), 2**forest.depth)
-        samples = total.new_full((1,), len(first.labels))
-        with torch.no_grad():
-            for _, raw, _, indices in parts:
-                total += routed(raw, indices)
-        ranks.sum_([total, samples])
-        mean = (total / samples.clamp_min(1)).requires_grad_()
-        penalty = torch.stack(
-            [forest.penalty(*each).sum() for each in zip(trees, mean, strict=True)]
-        ).mean()
-        forest.log("penalty", penalty)
-        if penalty.requires_grad:  # every rank has all of it, and their gradients are summed
-            (penalty * (samples[0] * (weight / self.batch_size / ranks.size))).backward()
-        for rows, raw, _, indices in parts if mean.grad is not None else ():
-            slope = gradient_of(mean) * (ranks.size / samples)
-            (routed(raw.requires_grad_(reaches_the_features), indices) * slope).sum().backward()
-            if reaches_the_features:
-                yield rows, raw
-
-    def _parts(
-        self, first: FirstPass, head: int, in_class_order: bool = True
-    ) -> Iterator[tuple[Tensor, ...]]:
-        """Rows of the first pass, with their features, labels and indices.
-
-        Trees that go by class want few classes at a time, and their labels on the host.
-        """
-        features, device = first.features[head], self.ranks.device
-        if by_class := in_class_order and self._by_class(head):
-            size = max(1, elements_a_block(device) // (4 * features.shape[1]))
-            parts = first.labels.argsort(stable=True).split(size)
-        else:
-            parts = torch.arange(len(features)).split(first.sizes)
-        for rows in filter(len, parts):
-            labels = first.labels[rows]
-            places, sent, indices = send(torch.stack([rows, labels, first.indices[rows]]), device)
-            yield places, features.index_select(0, places), labels if by_class else sent, indices
-
-    def _by_class(self, head: int) -> bool:
+    def _goes_by_class(self, head: int) -> bool:
         return any(tree.support for tree in self.network.heads[head].active_trees)
 
-    def _backward(self, head: int, raw: Tensor, labels: Tensor, indices: Tensor) -> Tensor:
-        """Add these samples' share of the head's gradient. Gives their mean loss."""
-        key = random_number(self.config.seed, Purpose.DROPOUT, self.step, head)
-        loss = self._loss(head, key, raw, labels, indices)
-        (loss * (self.network.loss_weights[head] * (len(labels) / self.batch_size))).backward()
+    def _add_loss(self, head: int, raw: Tensor, labels: Tensor, indices: Tensor) -> Tensor:
+        """Adds these samples' share of the head's gradient. Returns their mean loss."""
+        loss = self._loss(head, self._dropout_keys[head], raw, labels, indices)
+        share = len(labels) / self.batch_size
+        (loss * (self.network.loss_weights[head] * share)).backward()
         return loss.detach()
 
     def _loss(self, head: int, key: int, raw: Tensor, labels: Tensor, indices: Tensor) -> Tensor:
         with autocast(self.ranks.device, self.config.precision):
-            return self.network.heads[head].loss(self._input(head, key, raw, indices), labels)
+            return self.network.heads[head].loss(self._head_input(head, key, raw, indices), labels)
 
-    def _input(self, head: int, key: int, raw: Tensor, indices: Tensor) -> Tensor:
-        return dropout(
-            self.network.standardize(head, raw), self.network.dropout[head], key, indices
-        )
+    def _head_input(self, head: int, key: int, raw: Tensor, indices: Tensor) -> Tensor:
+        features = self.network.standardize(head, raw)
+        return dropout(features, self.network.dropout[head], key, indices)
 
     @contextmanager
     def _heads_ready(self) -> Iterator[None]:
+        """Lets the heads prepare for many micro-batches. Their gradients are whole afterwards."""
         with ExitStack() as accumulation:
             with self.clock("heads"):
                 for head in self.network.heads:
@@ -214,15 +207,15 @@ class Accumulation:
             return self.network.raw_features(images)
 
     def _backbone_backward(self, features: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        trained = [number for number, each in enumerate(features) if each.requires_grad]
+        trained = [head for head, raw in enumerate(features) if raw.requires_grad]
         with self.clock("backbone"):
             torch.autograd.backward(
-                [features[number] for number in trained], [gradients[number] for number in trained]
+                [features[head] for head in trained], [gradients[head] for head in trained]
             )
 
 
 def gradient_of(tensor: Tensor) -> Tensor:
-    """Zeros on a rank that had no samples, which must still take part in the sum."""
+    """Returns `.grad`, or zeros on a rank without samples, which must still join in the sum."""
     if tensor.grad is None:
         tensor.grad = torch.zeros_like(tensor)
     return tensor.grad

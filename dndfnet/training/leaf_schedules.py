@@ -32,17 +32,18 @@ _LARGE_FIT = 2**27  # samples × leaves, from which a fit is a CPU's peak of mem
 class LeafSchedule:
     """The moments at which a schedule may act. Without leaves to fit there is nothing to do."""
 
-    fits_to_batch = False  # whether it needs each step's features
-
     def __init__(self, network: Network, config: Config, ranks: Ranks, clock: Stopwatch) -> None:
-        self.network, self.config, self.ranks, self.clock = network, config, ranks, clock
+        self.network = network
+        self.config = config
+        self.ranks = ranks
+        self.clock = clock
 
     @property
     def forests(self) -> list[ForestHead]:
         return cast(list[ForestHead], self.network.heads)
 
     def suit_to(self, labels: np.ndarray) -> None:
-        """Those of the whole training set."""
+        """`labels` are those of the whole training set."""
 
     def before_epoch(self, training_set: Callable[[], Pass]) -> None:
         pass
@@ -71,24 +72,30 @@ class LeafSchedule:
         trees_of_each_head: list[list[Tree]],
         memory: float = 0.0,
     ) -> None:
-        """Eq. 12, on the features of all ranks, without dropout."""
-        settings, group = self.config.forest, self.ranks.group
-        iterations, reset = settings.leaf_iterations, settings.fit_from == "uniform"
-        cache_bytes = int(settings.routing_cache_gib * 2**30)
+        """Applies eq. 12 to the samples of all ranks. `raw` has each head's features here."""
+        settings = self.config.forest
         classes = len(self.network.trees[0].leaves)
         if self.ranks.device.type == "cpu" and len(labels) * 2**settings.depth > _LARGE_FIT:
             release_freed_memory()
         with self.clock("communication"):
-            deal = dealer(labels, classes, group, like=raw[0])
+            deal = dealer(labels, classes, self.ranks.group, like=raw[0])
         for number, trees in enumerate(trees_of_each_head):
             features = self.network.standardize(number, raw[number])
             with self.clock("communication"):
                 shard = deal(features)
             del features  # the shard is a copy
-            how = iterations, reset, cache_bytes, settings.scouts, memory
             for tree in trees:
                 with self.clock("heads"), autocast(self.ranks.device, self.config.precision):
-                    fit_tree(tree, shard, *how, self.forests[number].own_leaf_rule)
+                    fit_tree(
+                        tree,
+                        shard,
+                        iterations=settings.leaf_iterations,
+                        reset=settings.fit_from == "uniform",
+                        cache_bytes=int(settings.routing_cache_gib * 2**30),
+                        scouts=settings.scouts,
+                        memory=memory,
+                        rule=self.forests[number].own_leaf_rule,
+                    )
 
 
 class EveryEpoch(LeafSchedule):
@@ -104,26 +111,28 @@ class EveryBatch(LeafSchedule):
     """The paper's ImageNet run: in each step, fit the active trees to that step's batch.
 
     A batch has only a few samples a leaf. Leaves that were just fitted to it reward any routing
-    that tells those samples apart, whatever their classes, so `paper` fits them after the update.
+    that tells those samples apart, whatever their classes. Hence `forest.fit_when=after`.
 
     A fit also forgets the classes that its batch lacks. So where a batch is small, the leaves are
     a running mean of the fits to several.
     """
 
-    fits_to_batch = True
     _batches_in_the_mean = 1.0
 
     def suit_to(self, labels: np.ndarray) -> None:
         rarest = np.unique(labels, return_counts=True)[1].min()
-        an_epoch = len(labels) / self.config.train.batch_size
-        self._batches_in_the_mean = max(1.0, an_epoch * min(1.0, SAMPLES_A_CLASS / rarest))
+        batches_an_epoch = len(labels) / self.config.train.batch_size
+        share_of_an_epoch = min(1.0, SAMPLES_A_CLASS / rarest)
+        self._batches_in_the_mean = max(1.0, batches_an_epoch * share_of_an_epoch)
 
     def before_gradient(self, first: FirstPass, labels: Tensor, step: int) -> None:
-        """The gradient goes by class, in each forest whose leaves make that pay."""
-        if self.config.forest.fit_when == "before":
+        if self.network.passes.fit_when == "before":
             self._fit_active_trees(first.features, labels, step)
-        if not self.forests[0].can_go_by_class:
-            return
+        if self.forests[0].can_go_by_class:
+            self._find_supports(labels)
+
+    def _find_supports(self, labels: Tensor) -> None:
+        """Lets the gradient go by class in each forest whose leaves make that pay."""
         active = [head.active_trees for head in self.forests]
         with self.clock("heads"):
             found = iter(Support.of_each([tree.leaves for tree in chain(*active)], labels))
@@ -135,13 +144,14 @@ class EveryBatch(LeafSchedule):
     def after_update(self, features: list[Tensor], labels: Tensor, step: int) -> None:
         for tree in self.network.trees:
             tree.support = None
-        if self.config.forest.fit_when == "after":
+        if self.network.passes.fit_when == "after":
             self._fit_active_trees(features, labels, step)
 
     def _fit_active_trees(self, features: list[Tensor], labels: Tensor, step: int) -> None:
-        so_far = self.config.forest.steps_a_tree(step) + 1  # the initial leaves count as one
+        fits_so_far = self.config.forest.steps_a_tree(step) + 1  # the initial leaves count as one
+        memory = min(fits_so_far, self._batches_in_the_mean - 1)
         active = [head.active_trees for head in self.network.heads]
-        self.fit(features, labels, active, memory=min(so_far, self._batches_in_the_mean - 1))
+        self.fit(features, labels, active, memory)
 
 
 class Online(LeafSchedule):
@@ -167,19 +177,27 @@ class Online(LeafSchedule):
                 self.counts[tree].index_fill_(0, rows, 0)
 
     def after_step(self, labels: np.ndarray) -> None:
-        settings, rows = self.config.forest, self._rows(labels)
-        for head, tree in ((each, t) for each in self.forests for t in each.active_trees):
-            counts = self.counts[tree]
-            if self.ranks.size > 1:
-                with self.clock("communication"):
-                    touched = counts[rows]
-                    self.ranks.sum_([touched])
-                    counts[rows] = touched
-            self.seen[tree] += len(labels)
-            if self.seen[tree] >= settings.online_refresh:
-                with self.clock("heads"):
-                    refresh_tree(tree, counts, settings.online_decay, head.own_leaf_rule)
-                self.seen[tree].zero_()
+        rows = self._rows(labels)
+        for head in self.forests:
+            for tree in head.active_trees:
+                self._sum_over_ranks(self.counts[tree], rows)
+                self.seen[tree] += len(labels)
+                if self.seen[tree] >= self.config.forest.online_refresh:
+                    self._refresh(tree, head)
+
+    def _sum_over_ranks(self, counts: Tensor, rows: Tensor) -> None:
+        """Only the `rows` of the batch's classes have changed, so only those travel."""
+        if self.ranks.size > 1:
+            with self.clock("communication"):
+                touched = counts[rows]
+                self.ranks.sum_([touched])
+                counts[rows] = touched
+
+    def _refresh(self, tree: Tree, head: ForestHead) -> None:
+        decay = self.config.forest.online_decay
+        with self.clock("heads"):
+            refresh_tree(tree, self.counts[tree], decay, head.own_leaf_rule)
+        self.seen[tree].zero_()
 
     def tensors(self) -> dict[str, Tensor]:
         return {

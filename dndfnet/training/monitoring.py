@@ -18,6 +18,7 @@ from dndfnet.models.network import Network
 from dndfnet.planning.sizing import sized_settings
 from dndfnet.runtime.device import describe
 from dndfnet.runtime.distributed import Ranks
+from dndfnet.training.step import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +37,35 @@ def announce(
     )
     log.info(f"Network:  {body}, with {backbone.taps} × {network.heads[0].description}")
     steps = Sampler(len(images), config.train).last_step
-    own = config.forest.steps_a_tree(steps) if network.trees else steps
+    turns = config.forest.steps_a_tree(steps) if network.trees else steps
     log.info(
         f"Training: {counted(steps, 'step')} of up to {config.train.batch_size:,} {unit}, "
         f"on {ranks.size} × {describe(ranks.device)}"
-        + (f"; each tree trains in about {own:,.0f} of them" if own < steps else "")
+        + (f"; each tree trains in about {turns:,.0f} of them" if turns < steps else "")
     )
     if ranks.device.type == "cuda" and (sized := sized_settings(config)):
         log.info(f"Sized:    {' '.join(f'{key}={value}' for key, value in sized.items())}")
+
+
+def step_row(
+    result: StepResult,
+    rate: float,
+    samples: int,
+    seconds: float,
+    spent: dict[str, float],
+    device: torch.device,
+) -> dict[str, Any]:
+    """Gives a step's figures for metrics.jsonl. `spent` has its seconds in each activity."""
+    row = {"loss": result.loss} if result.images else {}
+    for name, loss in zip(head_names(len(result.head_losses)), result.head_losses, strict=True):
+        row[f"loss/{name}"] = loss
+    row |= result.logged
+    row["lr"] = rate
+    row["gradient_norm"] = result.gradient_norm
+    row["images_per_second"] = round(samples / seconds, 2)
+    for activity, span in spent.items():
+        row[f"time_share/{activity}"] = round(span / seconds, 3)
+    return row | peak_gpu_memory(device)
 
 
 def held_out_scores(
@@ -82,7 +104,7 @@ def peak_gpu_memory(device: torch.device) -> dict[str, float]:
 
 
 def summary(row: dict[str, Any]) -> str:
-    """A row with held-out scores, on one line."""
+    """Puts a row with held-out scores on one line."""
 
     def values(prefix: str) -> list[float]:
         return [value for key, value in row.items() if key.startswith(f"{prefix}/head")]

@@ -32,20 +32,23 @@ class Optimizer:
 
     def __init__(self, network: Network, config: TrainConfig) -> None:
         self._config = config
-        trained = [(name, each) for name, each in network.named_parameters() if each.requires_grad]
-        factors = {each: head.lr_multiplier for head in network.heads for each in head.parameters()}
-        factors |= dict.fromkeys(network.backbone.parameters(), network.backbone_lr_multiplier)
+        trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        multipliers = dict.fromkeys(network.backbone.parameters(), network.backbone_lr_multiplier)
+        for head in network.heads:
+            multipliers |= dict.fromkeys(head.parameters(), head.lr_multiplier)
+        # Fitted leaves are not drawn toward the uniform distribution, so nor are trained ones.
+        spared = ("leaf_logits",) if config.decay_biases else ("leaf_logits", "bias")
         groups = defaultdict(list)
-        for name, parameter in trained:
-            # Fitted leaves are not drawn toward the uniform distribution, so nor are trained ones.
-            spared = ("leaf_logits",) if config.decay_biases else ("leaf_logits", "bias")
+        for name, parameter in trained.items():
+            multiplier = multipliers.get(parameter, 1.0)
+            if name.endswith("bias"):
+                multiplier *= config.bias_lr_multiplier
             decays = not name.endswith(spared)
-            of_a_bias = config.bias_lr_multiplier if name.endswith("bias") else 1.0
-            groups[factors.get(parameter, 1.0) * of_a_bias, decays].append(parameter)
+            groups[multiplier, decays].append(parameter)
         self._optimizer = OPTIMIZERS[config.optimizer](
             [
-                {"params": own, "multiplier": factor, "decays": decays}
-                for (factor, decays), own in groups.items()
+                {"params": parameters, "multiplier": multiplier, "decays": decays}
+                for (multiplier, decays), parameters in groups.items()
             ],
             config.momentum,
         )
@@ -54,9 +57,10 @@ class Optimizer:
         self.tensors: dict[str, Tensor] = {}  # by their names in a checkpoint
         for key, is_large in state_layout(config).items():
             group = "momentum" if key == "momentum_buffer" else f"optimizer/{key}"
-            for name, parameter in trained:
+            for name, parameter in trained.items():
                 zeros = torch.zeros_like(parameter) if is_large else parameter.new_zeros(())
-                self.tensors[f"{group}/{name}"] = self._optimizer.state[parameter][key] = zeros
+                self._optimizer.state[parameter][key] = zeros
+                self.tensors[f"{group}/{name}"] = zeros
 
     def suit_decay_to(self, samples: int) -> None:
         """A fixed prior on the weights counts for less against the mean loss of more samples."""
@@ -66,7 +70,7 @@ class Optimizer:
     def _set_decay(self, decay: float) -> None:
         for group in self._optimizer.param_groups:
             # Dividing keeps the shrinkage per step the same in every group.
-            group["weight_decay"] = group["decays"] * decay / group["multiplier"]
+            group["weight_decay"] = decay / group["multiplier"] if group["decays"] else 0.0
 
     def step(self, rate: float) -> None:
         for group in self._optimizer.param_groups:

@@ -23,17 +23,26 @@ class Saver:
     def __init__(
         self, folder: Path, config: Config, ranks: Ranks, steps_per_epoch: int = 1
     ) -> None:
-        epochs = config.checkpoint.keep_every_epochs
-        self.folder, self.milestone_steps = folder, epochs and epochs * steps_per_epoch
+        settings = config.checkpoint
+        self.folder = folder
+        milestone_steps = None
+        if settings.keep_every_epochs:
+            milestone_steps = settings.keep_every_epochs * steps_per_epoch
+        self._periods = [steps for steps in (settings.every_steps, milestone_steps) if steps]
         self._write = partial(
-            save_checkpoint, folder, keep=config.checkpoint.keep, spare_every=self.milestone_steps
+            save_checkpoint, folder, keep=settings.keep, spare_every=milestone_steps
         )
-        self._host_bytes = (memory_limit if ranks.device.type == "cpu" else host_memory)(
-            config, ranks
-        )
-        self._has_room: bool | None = None if config.checkpoint.background else False
+        if ranks.device.type == "cpu":
+            self._host_bytes = memory_limit(config, ranks)
+        else:
+            self._host_bytes = host_memory(config, ranks)
+        # Whether a copy of the state fits in host memory. None until the first save finds out.
+        self._has_room: bool | None = None if settings.background else False
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[Path] | None = None
+
+    def is_scheduled(self, step: int) -> bool:
+        return any(step % period == 0 for period in self._periods)
 
     def save(self, header: Mapping[str, Any], tensors: Mapping[str, Tensor], wait: bool) -> None:
         self.wait()
@@ -51,22 +60,23 @@ class Saver:
         return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def wait(self) -> None:
-        """Let a write finish, and raise its error if it had one."""
+        """Lets a write finish, and raises its error if it had one."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
     def way_back(self, step: int) -> str:
-        """After a divergence. A checkpoint of the weights that have just failed is set aside."""
+        """Sets a checkpoint of weights that have just diverged aside. Returns advice."""
         self.wait()
         if (failed := checkpoint_path(self.folder, step)).exists():
             failed.rename(failed.with_suffix(".diverged"))
         saved = list_checkpoints(self.folder)
+        advice = "In a new run_dir, try a lower train.lr, a longer warm-up, or train.clip_norm."
+        if not saved:
+            return f"Nothing sound was saved.\n{advice}"
         return (
-            (f"The last good checkpoint is {saved[-1]}." if saved else "Nothing sound was saved.")
-            + "\nIn a new run_dir, try a lower train.lr, a longer warm-up, "
-            "or train.clip_norm."
-            + (" init_from=CHECKPOINT starts it from those weights." if saved else "")
+            f"The last good checkpoint is {saved[-1]}.\n{advice} "
+            "init_from=CHECKPOINT starts it from those weights."
         )
 
     def close(self) -> None:

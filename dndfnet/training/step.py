@@ -1,9 +1,10 @@
-"""One step of training: leaves, gradients by accumulation, their sum over the ranks, the update."""
+"""One step of training, in the order of reference.py, but in micro-batches and on several ranks."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import methodcaller
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, set_determinism
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
-from dndfnet.training.first_pass import FirstPass, first_pass
+from dndfnet.training.first_pass import FirstPass, first_pass, labels_of
 from dndfnet.training.gradients import Accumulation, gradient_of
 from dndfnet.training.leaf_schedules import leaf_schedule
 from dndfnet.training.optimizer import Optimizer
@@ -46,25 +47,34 @@ class StepResult:
     logged: Mapping[str, float] = field(default_factory=dict)  # by the heads themselves
 
 
+class _ActivePart(NamedTuple):
+    name: str
+    head: int
+    loss_weight: float
+    weights: Tensor
+
+
 class TrainingStep:
-    """The network with all that a step needs: its optimiser, leaf schedule and clock."""
+    """The network with all that a step needs: its pass plan, optimiser, leaf schedule and clock."""
 
     def __init__(self, network: Network, config: Config, ranks: Ranks) -> None:
-        self.network, self.config, self.ranks = network, config, ranks
+        self.network = network
+        self.config = config
+        self.ranks = ranks
         set_determinism(config.deterministic)
         if config.backbone.compile:
             network.backbone.compile()
+        self.plan = network.passes
         self.clock = Stopwatch(ranks.device)
         self.optimizer = Optimizer(network, config.train)
         self.leaves = leaf_schedule(network, config, ranks, self.clock)
-        self.catches_up = self.leaves.fits_to_batch and bool(network.shared_parameters())
         with autocast(ranks.device, config.precision):
             for head in network.heads:
-                for tree in head.trees[:1]:
-                    tree.warm_up()
+                if head.trees:
+                    head.trees[0].warm_up()  # a forest's trees all need the same kernels
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, by name."""
+        """Returns all that a checkpoint holds, by name."""
         return stored_tensors(self.network) | self.optimizer.tensors | self.leaves.tensors()
 
     def run(
@@ -76,23 +86,29 @@ class TrainingStep:
         read: Callable[[Tensor], list[float]] = methodcaller("tolist"),
         measured: int | None = None,
     ) -> StepResult:
-        """`batches` are this rank's micro-batches, possibly none; `labels` are all ranks'.
+        """Takes one step, and waits for its result.
 
-        The first `measured` micro-batches give the features' statistics, or all do.
+        Args:
+            step: Its number, from 0.
+            batches: This rank's micro-batches, possibly none.
+            labels: Those of the whole batch, on all ranks.
+            rate: The learning rate.
+            read: Fetches the step's figures from the device. The host waits for a GPU there.
+            measured: How many of `batches`, from the first on, give the features' statistics.
+                With None, all do.
         """
-        # The one moment at which the host waits for a GPU.
-        totals = read(self.enqueue(step, batches, labels, rate, measured))
+        figures = read(self.enqueue(step, batches, labels, rate, measured))
         heads = len(self.network.heads)
-        images, norm, *of_parts = totals[heads:]
-        head_losses = [loss_sum / max(images, 1) for loss_sum in totals[:heads]]
+        images, norm, *part_norms = figures[heads:]
+        head_losses = [loss_sum / max(images, 1) for loss_sum in figures[:heads]]
         loss = float(np.dot(head_losses, self.network.loss_weights))
         if not math.isfinite(loss + norm):
             raise FailedToLearn(
                 f"Training diverged at step {step + 1}: the loss or its gradient is not finite."
             )
         parts = [
-            Part(name, head, of_part / weight)
-            for (name, head, weight, _), of_part in zip(self._parts(), of_parts, strict=True)
+            Part(part.name, part.head, part_norm / part.loss_weight)
+            for part, part_norm in zip(self._parts(), part_norms, strict=True)
         ]
         logged = {
             f"{self.config.head}/{key}/{name}": value
@@ -109,104 +125,125 @@ class TrainingStep:
         rate: float,
         measured: int | None = None,
     ) -> Tensor:
-        """The step's work. Gives the heads' summed losses, the images and the gradient's norms."""
-        network = self.network.train()
+        """Gives the device the step's work. The numbered stages are those of reference.py.
+
+        Returns each head's summed loss, the number of images, and the gradient's norm before
+        clipping: in all, and then in each active part.
+        """
+        network, config, ranks = self.network.train(), self.config, self.ranks
+        rank_samples = math.ceil(len(labels) / ranks.size)
+        passes = self.plan.of_step(step, rank_samples, config.train.micro_batch_size)
+        rank_labels = labels_of(batches)
+        gradient = Accumulation(network, config, ranks, self.clock, step, len(labels))
+        gradient.seed_backbone()
+
+        # 1. Draw the trees that train in this step.
         for number, head in enumerate(network.heads):
-            head.activate(random_number(self.config.seed, Purpose.TREES, step, number))
-        work = Accumulation(network, self.config, self.ranks, self.clock, step, len(labels))
-        own = torch.cat([torch.empty(0, dtype=torch.int64), *(each.labels for each in batches)])
-        work.seed_backbone()
+            head.activate(random_number(config.seed, Purpose.TREES, step, number))
         self.leaves.before_step(labels)
-        features = self._accumulate(work, batches, own, measured)
 
-        with self.clock("communication"):
-            gradients = [gradient_of(parameter) for parameter in network.active_parameters()]
-            totals = torch.cat([work.loss_sums, work.loss_sums.new_full((1,), work.images)])
-            self.ranks.sum_([totals, *gradients])
-            self._average_batch_norm(work.images / totals[-1])
-
-        with self.clock("update"):
-            of_parts = [gradient_of(weights).norm() for *_, weights in self._parts()]
-            norm = self._rescale(
-                gradients, totals.new_full((), len(labels)) / totals[-1].clamp_min(1)
+        if passes.first_pass == "none":
+            # 2 and 4 at once, since nothing needs any features ahead of the gradient.
+            gradient.add_in_one_pass(batches)
+            features = []
+        else:
+            # 2. The first pass gives the features that are needed early, and their statistics.
+            first = first_pass(
+                network,
+                batches if passes.first_pass == "all" else batches[:measured],
+                config.precision,
+                ranks,
+                self.clock,
+                measured=measured,
+                keeps_graphs=passes.keeps_graphs,
             )
-            for head in network.heads:
-                head.precondition()
-            self.optimizer.step(rate)
-            for head in network.heads:
-                head.constrain()
-        del gradients  # a leaf fit needs their room
-        self.leaves.after_update(features, own, step)
+            # 3. Fit the leaves, if that comes before the update. Then young trees catch up.
+            self.leaves.before_gradient(first, rank_labels, step)
+            for repeat in range(passes.catch_up_steps):
+                self._catch_up(gradient, first, repeat)
+            # 4. The gradient of this rank's samples.
+            features = gradient.add_after_first_pass(batches, first)
+            del first  # the update and a leaf fit need its room
+        totals = self._sum_over_ranks(gradient)
+
+        # 5. Update the backbone and the active parts. Then fit the leaves, if that comes after.
+        norms = self._update(rate, batch_size=len(labels), readable=totals[-1])
+        self.leaves.after_update(features, rank_labels, step)
         self.leaves.after_step(labels)
-        return torch.cat([totals, torch.stack([norm, *of_parts])])
+        return torch.cat([totals, norms])
 
-    def _parts(self) -> Iterator[tuple[str, int, float, Tensor]]:
-        """The name, head, weight in the loss and weights of each part that trains in this step."""
-        network = self.network
-        for number, name in enumerate(head_names(len(network.heads))):
-            parts = network.heads[number].active_parts()
-            if weight := network.loss_weights[number] / len(parts):
-                for part, weights in parts.items():
-                    yield f"{name}'s {part}", number, weight, weights
-
-    def _accumulate(
-        self, work: Accumulation, batches: Sequence[Batch], labels: Tensor, measured: int | None
-    ) -> list[Tensor]:
-        """This rank's gradient. Gives each head's raw features, if the leaves may need them."""
-        network, config, leaves = self.network, self.config, self.leaves
-        has_a_penalty = network.heads[0].has_a_penalty
-        if not (network.standardizes_by_batch or has_a_penalty or leaves.fits_to_batch):
-            work.independent(batches)
-            return []
-        repeats = config.forest.catch_up_steps_at(work.step) * self.catches_up
-        fits_first = leaves.fits_to_batch and config.forest.fit_when == "before"
-        # With no more than a micro-batch on each rank, the backbone need not run twice.
-        is_small = work.batch_size <= self.ranks.size * config.train.micro_batch_size
-        keeps = is_small and network.standardizes_by_batch
-        early = batches if has_a_penalty or repeats or fits_first or keeps else batches[:measured]
-        first = first_pass(
-            network, early, config.precision, self.ranks, self.clock, measured, keeps
-        )
-        leaves.before_gradient(first, labels, work.step)
-        for repeat in range(repeats):
-            self._catch_up(work, first, repeat)
-        return work.heads_first(batches, first)
-
-    def _catch_up(self, work: Accumulation, first: FirstPass, repeat: int) -> None:
-        """Train the drawn splits alone, so that the backbone does not learn from a tree that lags.
+    def _catch_up(self, gradient: Accumulation, first: FirstPass, repeat: int) -> None:
+        """Trains the drawn splits alone, so that the backbone does not learn from a tree that lags.
 
         It is a plain step, as long as those that momentum would reach at the full rate.
         """
         train = self.config.train
-        work.heads_alone(first, repeat)
+        gradient.add_for_heads_alone(first, repeat)
         for head in self.network.heads:
-            splits = head.active_parameters()
+            parameters = head.active_parameters()
             with self.clock("communication"):
-                self.ranks.sum_([gradient_of(each) for each in splits])
+                self.ranks.sum_([gradient_of(parameter) for parameter in parameters])
             with self.clock("update"), torch.no_grad():
                 head.precondition()
                 rate = train.lr * head.lr_multiplier / (1 - train.momentum)
-                for each in splits:
-                    each.sub_(gradient_of(each), alpha=rate).grad = None
+                for parameter in parameters:
+                    parameter.sub_(gradient_of(parameter), alpha=rate)
+                    parameter.grad = None
                 head.constrain()
 
-    def _average_batch_norm(self, share: Tensor) -> None:
-        """Keep one set of running statistics, so that every rank holds the same network."""
-        if self.ranks.size > 1:
-            statistics = [
-                buffer.copy_(torch.where(share.isnan(), 1 / self.ranks.size, share) * buffer)
-                for norm in self.network.training_norms()
-                for buffer in norm.buffers(recurse=False)
-                if buffer.is_floating_point()
-            ]
-            self.ranks.sum_(statistics)
+    def _sum_over_ranks(self, gradient: Accumulation) -> Tensor:
+        """All-reduces the gradient. Returns each head's summed loss, and the number of images."""
+        with self.clock("communication"):
+            images = gradient.loss_sums.new_full((1,), gradient.images)
+            totals = torch.cat([gradient.loss_sums, images])
+            self.ranks.sum_([totals, *self._gradients()])
+            if self.ranks.size > 1:
+                self._average_batch_norm(rank_share=gradient.images / totals[-1])
+        return totals
 
-    def _rescale(self, gradients: list[Tensor], for_unreadable: Tensor) -> Tensor:
-        """Make up for unreadable images, and clip. Gives the norm before clipping."""
-        norm = torch.nn.utils.get_total_norm(gradients) * for_unreadable
-        scale = for_unreadable
-        if limit := self.config.train.clip_norm:
-            scale = scale * (limit / norm).clamp_max(1)
-        if not scale.is_cpu or scale != 1:
-            torch._foreach_mul_(gradients, scale)
-        return norm
+    def _average_batch_norm(self, rank_share: Tensor) -> None:
+        """Keeps one set of running statistics, so that every rank holds the same network."""
+        statistics = [
+            buffer
+            for norm in self.network.training_norms()
+            for buffer in norm.buffers(recurse=False)
+            if buffer.is_floating_point()
+        ]
+        rank_share = rank_share.nan_to_num(1 / self.ranks.size)  # if no rank had an image
+        for buffer in statistics:
+            buffer.mul_(rank_share)
+        self.ranks.sum_(statistics)
+
+    def _update(self, rate: float, batch_size: int, readable: Tensor) -> Tensor:
+        """Clips the gradient and takes the optimiser's step. Returns the norms before clipping."""
+        with self.clock("update"):
+            part_norms = [gradient_of(part.weights).norm() for part in self._parts()]
+            gradients = self._gradients()
+            # Each sample's loss was divided by the batch size, which counts unreadable images too.
+            scale = readable.new_full((), batch_size) / readable.clamp_min(1)
+            norm = torch.nn.utils.get_total_norm(gradients) * scale
+            if limit := self.config.train.clip_norm:
+                scale = scale * (limit / norm).clamp_max(1)
+            if not scale.is_cpu or scale != 1:  # reading it from a GPU would cost a wait
+                torch._foreach_mul_(gradients, scale)
+            for head in self.network.heads:
+                head.precondition()
+            self.optimizer.step(rate)
+            for head in self.network.heads:
+                head.constrain()
+        return torch.stack([norm, *part_norms])
+
+    def _gradients(self) -> list[Tensor]:
+        return [gradient_of(parameter) for parameter in self.network.active_parameters()]
+
+    def _parts(self) -> list[_ActivePart]:
+        """Lists the trees, or whole heads, that train in this step."""
+        network, parts = self.network, []
+        for number, head_name in enumerate(head_names(len(network.heads))):
+            if not network.loss_weights[number]:
+                continue
+            active = network.heads[number].active_parts()
+            loss_weight = network.loss_weights[number] / len(active)
+            for name, weights in active.items():
+                parts.append(_ActivePart(f"{head_name}'s {name}", number, loss_weight, weights))
+        return parts

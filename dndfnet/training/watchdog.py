@@ -42,7 +42,8 @@ class Watchdog:
         held_out_labels: np.ndarray,
         steps_per_epoch: int,
     ) -> None:
-        self.config, self.symptoms = config, symptoms
+        self.config = config
+        self.symptoms = symptoms
         # What a model scores that ignores its input and knows the training set's class shares.
         shares = np.bincount(training_labels, minlength=held_out_labels.max(initial=0) + 1)
         surprise = -np.log(np.maximum(shares / len(training_labels), NEGLIGIBLE))
@@ -57,7 +58,7 @@ class Watchdog:
         self._warned: set[str] = set()
 
     def examine(self, result: StepResult, row: dict[str, Any]) -> str | None:
-        """Given a step and its row of the log, warn of dead parts. Says why if the run is dead."""
+        """Warns of dead parts, given a step and its row. Returns the cause if the run is dead."""
         return self._without_gradient(result) or self._at_chance(row)
 
     def at_the_end(self, row: dict[str, Any]) -> None:
@@ -110,7 +111,10 @@ class Watchdog:
         return f"no head has scored better than chance since step {first}. {self._advice()}"
 
     def _is_chance(self, row: dict[str, Any], head: str) -> bool:
-        """Both, as overfitting spoils the log-loss and uneven classes hide a gain in error."""
+        """A head is at chance only if both its error and its log-loss are.
+
+        Overfitting spoils the log-loss, and uneven classes hide a gain in error.
+        """
         top1_error, log_loss = row[f"held_out_top1_error/{head}"], row[f"held_out_loss/{head}"]
         labels = self._held_out_labels
         guess = np.bincount(labels).max() / len(labels)

@@ -22,7 +22,7 @@ from dndfnet.errors import Outage
 from dndfnet.evaluation import score_rows
 from dndfnet.runtime import checkpoints as saving
 from dndfnet.runtime import metrics_log
-from dndfnet.training import leaf_schedules, trainer
+from dndfnet.training import feeding, leaf_schedules, trainer
 from tests.helpers import (
     ON_VECTORS,
     SMALL,
@@ -73,7 +73,7 @@ def away(folder, owner, name, call=1, seconds=None):
 @pytest.mark.parametrize(
     ("schedule", "moment", "saved"),
     [
-        ("batch", (trainer.Trainer, "_samples", 3), 2),
+        ("batch", (feeding.Feed, "_samples", 3), 2),
         ("epoch", (leaf_schedules.EveryEpoch, "before_epoch", 2), 3),
         ("online", (trainer, "held_out_scores", 1), 3),
         ("online", (trainer, "held_out_scores", 2), 6),
@@ -102,7 +102,7 @@ def second_rank_loses_its_data(data, arguments):
         os.chdir(data.parents[1])
         return command("train", *arguments)
     os.chdir(data.parent)
-    with away(data, trainer.Trainer, "_samples", 2):
+    with away(data, feeding.Feed, "_samples", 2):
         return command("train", *arguments)
 
 
@@ -119,7 +119,7 @@ def test_a_short_outage_is_waited_out_and_no_folder_is_made_anew(data, tmp_path,
     train = ["train", *SMALL, f"data.root={data}", "data.workers=1", "checkpoint.every_steps=1"]
     train += ["checkpoint.background=false", "train.epochs=1"]
     succeed(*train, f"run_dir={tmp_path}/calm")
-    with away(tmp_path / folder, trainer.Trainer, "_samples", 2, seconds=1.5):
+    with away(tmp_path / folder, feeding.Feed, "_samples", 2, seconds=1.5):
         assert "Trying again" in succeed(*train, f"run_dir={tmp_path}/rough")
     assert_same_run(tmp_path / "rough", tmp_path / "calm")
 
@@ -195,15 +195,15 @@ def test_a_run_whose_loader_hangs_or_dies_is_saved(small, tmp_path, fault):
 
 
 def test_a_hung_loader_times_out(small, tmp_path, monkeypatch):
-    step = trainer.Trainer._samples
+    samples = feeding.Feed._samples
 
-    def freeze_the_workers(self, *arguments):
-        for child in psutil.Process().children() if self.state.step else ():
+    def freeze_the_workers(self, step):
+        for child in psutil.Process().children() if step > 1 else ():
             if "workers" in " ".join(child.cmdline()):
                 child.suspend()
-        return step(self, *arguments)
+        return samples(self, step)
 
-    monkeypatch.setattr(trainer.Trainer, "_samples", freeze_the_workers)
+    monkeypatch.setattr(feeding.Feed, "_samples", freeze_the_workers)
     monkeypatch.setattr("dndfnet.data.decoding.batches._SECONDS_TO_HANG", 3)
     outcome = command(
         "train", *small, "data.workers=1", "train.eval_every=9", f"run_dir={tmp_path}"
@@ -221,7 +221,7 @@ def vectors(tmp_path):
 
 def second_rank_stays_busy(arguments):
     if os.environ["RANK"] == "1":
-        trainer.Trainer._samples = lambda *_: threading.Event().wait()
+        feeding.Feed._samples = lambda *_: threading.Event().wait()
     return command("train", *arguments, "cluster.timeout_minutes=0.05")
 
 

@@ -43,7 +43,7 @@ def gaps(config, ranks, steps, samples=None):
     network.to(ranks.device).lay_out(layout_for(ranks.device, config))
     fast = TrainingStep(network, config, ranks)
     fast.leaves.suit_to(labels.numpy())
-    known = labels.numpy() if network.measures_a_part else None
+    known = labels.numpy() if network.passes.measures_a_part else None
     sampler = Sampler(len(labels), config.train, config.seed, ranks.rank, ranks.size, known)
 
     def batch_of(indices):

@@ -92,7 +92,7 @@ def test_what_may_compare_a_micro_batchs_samples_keeps_them_mixed(monkeypatch):
             return super().loss(features, labels) + torch.pdist(features).mean()
 
     def is_by_class(*overrides):
-        return Network(run_config([*LENET, *overrides]), 3).measures_a_part
+        return Network(run_config([*LENET, *overrides]), 3).passes.measures_a_part
 
     assert is_by_class("head=same_loss") and is_by_class("backbone.name=googlenet")
     assert not is_by_class("head=own_loss")

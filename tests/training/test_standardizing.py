@@ -11,7 +11,7 @@ from dndfnet.data.loading import Batch
 from dndfnet.launch.settings import run_config
 from dndfnet.models.network import Network
 from dndfnet.runtime.distributed import Ranks
-from dndfnet.training.first_pass import set_statistics
+from dndfnet.training.feature_statistics import set_statistics
 from dndfnet.training.step import TrainingStep
 from tests.helpers import (
     NO_BATCH_NORM,
