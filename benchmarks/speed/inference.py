@@ -49,7 +49,9 @@ def one_image(bench: Bench) -> Race:
     def dense() -> None:
         for head, seen in zip(network.heads, features, strict=True):
             for tree in head.trees:
-                linear(tree.kernels.route(tree.logits(seen, tree.splits.matrix())), tree.leaves)
+                linear(
+                    tree.kernels.route(tree.splits.logits(seen, tree.splits.matrix())), tree.leaves
+                )
 
     return race(
         bench, 5, {OURS: Case(partial(_votes, network.heads, features)), DENSE: Case(dense)}

@@ -35,11 +35,10 @@ def elements_a_block(device: torch.device) -> int:
 
 
 def pays(nodes: np.ndarray, samples: np.ndarray, leaves: int) -> bool:
-    """Whether it beats the dense kernels, given each class's numbers of nodes and samples."""
-    dense_cost, cost = (
-        samples.sum() * leaves,
-        nodes.astype(np.int64) @ (samples + _SAMPLES_A_FETCH * (samples > 0)),
-    )
+    """Whether going by class beats the dense kernels, given each class's nodes and samples."""
+    dense_cost = samples.sum() * leaves
+    cost_a_node = np.where(samples > 0, samples + _SAMPLES_A_FETCH, 0)
+    cost = nodes.astype(np.int64) @ cost_a_node
     is_large = samples.sum() >= len(samples) and dense_cost >= _LEAST_DENSE_LOGITS
     return bool(is_large and cost * _SLOWER_A_NODE <= dense_cost)
 
@@ -68,7 +67,7 @@ class Support:
 
     @classmethod
     def of(cls, pi: Tensor, labels: Tensor, least: float | None = None) -> "Support | None":
-        """None if the dense kernels would be faster on these labels, which are on the host.
+        """Finds π's support, or None if the dense kernels would be faster on these host labels.
 
         `least` is by default each class's smallest probability, which leaves nothing out.
         """
@@ -78,49 +77,59 @@ class Support:
     def of_each(
         cls, tables: Sequence[Tensor], labels: Tensor, least: float | None = None
     ) -> list["Support | None"]:
-        """For trees of one shape. The host waits once, to learn how large all the supports are."""
+        """Does as `of` for trees of one shape. The host waits once, for all supports' sizes."""
         classes, width = tables[0].shape
         samples = np.bincount(labels.numpy(), minlength=classes)
         if not (classes and pays(np.zeros(classes), samples, width)):
             return [None] * len(tables)
         bases = [pi.amin(1) if least is None else pi.new_full((classes,), least) for pi in tables]
         masks = [_needed(pi, base) for pi, base in zip(tables, bases, strict=True)]
-        counted = [mask.sum(1, dtype=torch.int32) for both in masks for mask in both]
-        counts = torch.stack(counted).view(len(tables), 2, classes).cpu().numpy()
-        found: list[Support | None] = []
-        for pi, base, both, sizes in zip(tables, bases, masks, counts, strict=True):
-            starts = np.pad(sizes.cumsum(1), ((0, 0), (1, 0)))
-            if not (
-                0 < starts[0, -1] * _SLOWER_A_NODE < pi.numel() and pays(sizes[1], samples, width)
-            ):
-                found.append(None)
-                continue
-            (owners, leaves), (_, nodes) = (
-                _places(mask, size) for mask, size in zip(both, starts[:, -1].tolist(), strict=True)
-            )
-            excess, depth = pi[owners, leaves] - base[owners], width.bit_length() - 1
-            found.append(cls(depth, base, owners, leaves, excess, nodes, starts))
-        return found
+        counted = [mask.sum(1, dtype=torch.int32) for pair in masks for mask in pair]
+        sizes = torch.stack(counted).view(len(tables), 2, classes).cpu().numpy()
+        supports: list[Support | None] = []
+        for pi, base, pair, tree_sizes in zip(tables, bases, masks, sizes, strict=True):
+            leaves_of_class, nodes_of_class = tree_sizes
+            is_sparse = 0 < leaves_of_class.sum() * _SLOWER_A_NODE < pi.numel()
+            if is_sparse and pays(nodes_of_class, samples, width):
+                supports.append(cls._gathered(pi, base, pair, tree_sizes))
+            else:
+                supports.append(None)
+        return supports
+
+    @classmethod
+    def _gathered(
+        cls, pi: Tensor, least: Tensor, masks: tuple[Tensor, Tensor], sizes: np.ndarray
+    ) -> "Support":
+        """`masks` mark each class's leaves and nodes, and `sizes` counts them."""
+        leaf_mask, node_mask = masks
+        starts = np.pad(sizes.cumsum(1), ((0, 0), (1, 0)))
+        leaf_count, node_count = starts[:, -1].tolist()
+        classes, leaves = _places(leaf_mask, leaf_count)
+        _, nodes = _places(node_mask, node_count)
+        excess = pi[classes, leaves] - least[classes]
+        depth = pi.shape[1].bit_length() - 1
+        return cls(depth, least, classes, leaves, excess, nodes, starts)
 
     def blocks(self, labels: Tensor, inputs: int) -> Iterator[Block]:
-        """Every sample whose class has a leaf, once. `labels` are on the host."""
+        """Yields every sample whose class has a leaf, once. `labels` are on the host."""
         order = np.argsort(labels.numpy(), kind="stable")
         present, first, count = np.unique(
             labels.numpy()[order], return_index=True, return_counts=True
         )
         # A class of far more samples than the others takes several rows, to spare them padding.
         height = 2 * math.ceil(len(labels) / max(len(present), 1))
-        needs = np.diff(self.starts[1])
+        nodes_of_class = np.diff(self.starts[1])
         rows = [
             (label, start, min(start + height, begin + size))
             for label, begin, size in zip(present, first, count, strict=True)
             for start in range(begin, begin + size, height)
-            if needs[label]
+            if nodes_of_class[label]
         ]
-        rows.sort(key=lambda row: -needs[row[0]])
+        rows.sort(key=lambda row: -nodes_of_class[row[0]])
         room = elements_a_block(self.leaves.device)
         while rows:
-            size = max(1, room // (needs[rows[0][0]] * (inputs + 4 * height)))
+            most_nodes = nodes_of_class[rows[0][0]]
+            size = max(1, room // (most_nodes * (inputs + 4 * height)))
             classes, starts, stops = np.array(rows[:size]).T
             del rows[:size]
             places, is_repeat = _padded_ranges(starts, stops)
@@ -130,20 +139,22 @@ class Support:
         def sent(array: np.ndarray) -> Tensor:
             return to_device_of(self.leaves, torch.from_numpy(array))
 
-        (entries, is_spare), (places, _) = (
-            _padded_ranges(starts[classes], starts[classes + 1]) for starts in self.starts
-        )
-        nodes, on_device = self.nodes[sent(places)], sent(entries)
-        above, is_right = nodes_above(self.leaves[on_device], self.depth)
+        leaf_starts, node_starts = self.starts
+        leaf_places, is_spare = _padded_ranges(leaf_starts[classes], leaf_starts[classes + 1])
+        node_places, _ = _padded_ranges(node_starts[classes], node_starts[classes + 1])
+        nodes = self.nodes[sent(node_places)]
+        entries = sent(leaf_places)
+        # Each turn on the way to a leaf is a row of `log_decisions`, whose right turns come last.
+        above, is_right = nodes_above(self.leaves[entries], self.depth)
         row = torch.arange(len(classes), device=nodes.device)[:, None] * nodes.shape[1]
         turns = torch.searchsorted(nodes, above.flatten(1)) + row
         turns = turns.view(-1, self.depth) + nodes.numel() * is_right.flatten(0, 1)
         repeats = sent(is_spare)[:, :, None] | sent(is_repeat)[:, None]
-        return Block(sent(samples), nodes, on_device, turns, repeats)
+        return Block(sent(samples), nodes, entries, turns, repeats)
 
 
 def _needed(pi: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
-    """For each class, the leaves that have an excess of it, and the nodes above those."""
+    """Marks, for each class, the leaves that have an excess of it, and the nodes above those."""
     levels = [pi > least[:, None]]
     while half := levels[-1].shape[1] // 2:
         levels.append(levels[-1][:, :half] | levels[-1][:, half:])
@@ -151,10 +162,11 @@ def _needed(pi: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _places(mask: Tensor, count: int) -> tuple[Tensor, ...]:
-    """The rows and columns that are set. NumPy finds them far sooner than torch on a CPU."""
+    """Finds the rows and columns that are set. On a CPU, NumPy is far faster than torch."""
     if not mask.is_cpu:
         return torch.nonzero_static(mask, size=count).unbind(1)
-    return tuple(map(torch.from_numpy, np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])))
+    rows, columns = np.divmod(np.flatnonzero(mask.numpy()), mask.shape[1])
+    return torch.from_numpy(rows), torch.from_numpy(columns)
 
 
 def log_decisions(block: Block, inputs: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
@@ -190,7 +202,8 @@ def walk(
     ∂L/∂inputs is added to `for_inputs` here, since fetching the nodes' weights is the main cost.
     """
     least = support.least[to_device_of(inputs, labels)]
-    probability, gradients = least.clone(), []
+    probability = least.clone()
+    gradients = []
     for block in support.blocks(labels, inputs.shape[1]):
         weights = rows_of(matrix, block.nodes)
         decisions = log_decisions(block, inputs, weights, bias)
@@ -200,10 +213,10 @@ def walk(
         xi /= (explained + least[block.samples]).clamp_min_(NEGLIGIBLE)[:, None]
         below = _sums_by_turn(block, torch.threshold_(xi, NEGLIGIBLE, 0.0)).view_as(decisions)
         left, right = decisions.exp_()
-        gradient = left.mul_(below[1]).addcmul_(right, below[0], value=-1)
-        gradients.append(
-            (block.samples, block.nodes, of_f := torch.hardshrink(gradient, NEGLIGIBLE))
-        )
+        below_left, below_right = below
+        gradient = left.mul_(below_right).addcmul_(right, below_left, value=-1)
+        of_f = torch.hardshrink(gradient, NEGLIGIBLE)
+        gradients.append((block.samples, block.nodes, of_f))
         if for_inputs is not None:
             with torch.autocast(inputs.device.type, enabled=False):
                 of_block = torch.bmm(of_f.mT, weights.to(of_f.dtype))
@@ -217,7 +230,7 @@ def rows_of(matrix: Tensor, numbers: Tensor) -> Tensor:
 
 
 def to_device_of(other: Tensor, tensor: Tensor) -> Tensor:
-    """Without making the host wait for a GPU."""
+    """Moves `tensor` to the device of `other`, without making the host wait for a GPU."""
     if other.is_cuda and tensor.is_cpu:
         return tensor.pin_memory().to(other.device, non_blocking=True)
     return tensor.to(other.device)
@@ -231,6 +244,7 @@ def _sums_by_turn(block: Block, xi: Tensor) -> Tensor:
 
 
 def _padded_ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each range as a row, filled up with its last number; and where that was done."""
-    numbers, last = starts[:, None] + np.arange((stops - starts).max()), stops[:, None] - 1
+    """Returns each range as a row, filled up with its last number, and a mask of the filling."""
+    numbers = starts[:, None] + np.arange((stops - starts).max())
+    last = stops[:, None] - 1
     return np.minimum(numbers, last), numbers > last

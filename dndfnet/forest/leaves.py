@@ -15,11 +15,13 @@ class WideBuffers(nn.Module):
     """`.half()` would round small probabilities to zero, so its buffers stay in float32."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        own = {id(buffer) for buffer in self.buffers(recurse=False) if buffer.is_floating_point()}
+        wide = {id(buffer) for buffer in self.buffers(recurse=False) if buffer.is_floating_point()}
 
         def sparing(tensor: Tensor) -> Tensor:
-            if id(tensor) in own and (converted := fn(tensor[:0])).element_size() < 4:
-                return tensor.to(converted.device, torch.float32)
+            if id(tensor) in wide:
+                converted = fn(tensor[:0])
+                if converted.element_size() < 4:
+                    return tensor.to(converted.device, torch.float32)
             return fn(tensor)
 
         return super()._apply(sparing, recurse)
@@ -30,7 +32,7 @@ def uniform_leaves(classes: int, depth: int) -> Tensor:
 
 
 def class_block_leaves(classes: int, depth: int) -> Tensor:
-    """Shuffle the classes and give each a run of neighbouring leaves, as a target for the splits.
+    """Gives each class, in random order, a run of neighbouring leaves as a target for the splits.
 
     With fewer leaves than classes, each leaf gets a run of classes instead.
     """
@@ -57,7 +59,7 @@ def divide_by_mass(counts: Tensor, mass: Tensor) -> Tensor:
 
 
 def store(leaves: Tensor, counts: Tensor, mass: Tensor, floor: float, classes: int) -> None:
-    """Set `leaves` to counts / mass, mixed with a share `floor` of the uniform distribution.
+    """Sets `leaves` to counts / mass, mixed with a share `floor` of the uniform distribution.
 
     The update multiplies, so without a floor a class absent from one fit could never come back.
     A leaf that nothing reached keeps what it had. It all happens in place, as π is large.

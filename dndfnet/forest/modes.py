@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 def is_traced() -> bool:
-    """By torch.export, torch.compile or torch.jit.trace, none of which can see into a kernel."""
+    """Whether torch.export, torch.compile or torch.jit.trace runs. None can see into a kernel."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def is_followed(*tensors: Tensor | None) -> bool:
-    """By anything but ordinary autograd: a tracer, torch.func, forward mode, DTensor and so on."""
+    """Whether a tracer, torch.func, forward mode, DTensor or the like follows these tensors."""
     return (
         is_traced()
         or torch._C._are_functorch_transforms_active()
@@ -26,13 +26,13 @@ def is_followed(*tensors: Tensor | None) -> bool:
 
 
 def is_recorded(*tensors: Tensor | None) -> bool:
-    """Grad mode alone is not enough: autograd records only what requires a gradient."""
+    """Whether they are followed, or autograd records them, which grad mode alone does not say."""
     wanted = any(tensor is not None and tensor.requires_grad for tensor in tensors)
     return (wanted and torch.is_grad_enabled()) or is_followed(*tensors)
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
-    """For a check to look at: under `vmap` the whole batch, and None where it may not look."""
+    """Gives a check the values to look at: under `vmap` the whole batch, and None if traced."""
     if is_traced() or tensor.is_meta or any(map(_is_tracer, _get_current_dispatch_mode_stack())):
         return None
     return torch.func.debug_unwrap(tensor)

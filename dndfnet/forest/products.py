@@ -24,7 +24,8 @@ def add_linear_(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left · rightᵀ."""
     if _goes_to_onednn(left, right):
         # oneDNN cannot add in place, so each slice is added while it is still in cache.
-        rows, right = max(1, _ELEMENTS_IN_CACHE // len(right)), right.contiguous()
+        rows = max(1, _ELEMENTS_IN_CACHE // len(right))
+        right = right.contiguous()
         for sums, part in zip(total.split(rows), left.split(rows), strict=True):
             sums.add_(linear(part, right))
     elif left.dtype == total.dtype:

@@ -43,22 +43,26 @@ nn.modules.module.register_module_module_registration_hook(_note_wrapping)
 
 
 def _share(tree: Any, groups: Iterable[dist.ProcessGroup], wrapper: nn.Module) -> None:
+    """Gives every rank the first rank's buffers."""
     for group in groups:
-        if group.size() > 1:
-            _wrappers[tree.splits] = weakref.ref(wrapper)
-            for buffer in () if tree.splits.bias.is_meta else tree.buffers():
-                # One that is on a card stays there, since the current device may be another.
-                sent = (
-                    buffer.cuda() if buffer.is_cpu and dist.get_backend(group) == "nccl" else buffer
-                )
-                dist.broadcast(sent, dist.get_global_rank(group, 0), group)
-                buffer.copy_(sent)
+        if group.size() == 1:
+            continue
+        _wrappers[tree.splits] = weakref.ref(wrapper)
+        if tree.splits.bias.is_meta:
+            continue
+        for buffer in tree.buffers():
+            # One that is on a card stays there, since the current device may be another.
+            needs_a_card = buffer.is_cpu and dist.get_backend(group) == "nccl"
+            sent = buffer.cuda() if needs_a_card else buffer
+            dist.broadcast(sent, dist.get_global_rank(group, 0), group)
+            buffer.copy_(sent)
 
 
 @contextmanager
 def fitting_together(tree: Any, group: dist.ProcessGroup | None) -> Iterator[None]:
-    """Around a fit, which must leave every rank with the same leaves."""
-    splits, advice = tree.splits, "call fit_leaves(..., group=dist.group.WORLD) on every rank"
+    """Checks that the fit inside will leave all ranks the same leaves, and gathers any shards."""
+    splits = tree.splits
+    advice = "call fit_leaves(..., group=dist.group.WORLD) on every rank"
     shards = {name: p for name, p in splits._parameters.items() if hasattr(p, "device_mesh")}
     wrapper = _wrappers[splits]() if splits in _wrappers else None
     if group is None and wrapper and not getattr(wrapper, "broadcast_buffers", False):

@@ -29,7 +29,8 @@ class RoutedTree(nn.Module):
         """P(y | x), [samples, classes], and the mass that was dropped, [samples]."""
         if self.suits_the_cpu_kernel(features):
             return _follow_on_the_cpu([self], features, paths)[0]
-        pi, votes, dropped = self.leaves.dense(), [], []
+        pi = self.leaves.dense()
+        votes, dropped = [], []
         for block in self._blocks(features, paths):
             followed = self.follow(block, paths)
             with torch.autocast(pi.device.type, enabled=False):

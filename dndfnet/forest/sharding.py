@@ -23,13 +23,19 @@ class ClassShard:
     all_classes: list[slice]  # of each rank
     group: dist.ProcessGroup | None
 
+    def first_of_each_class(self, count: int) -> Tensor:
+        """Returns the rows of each class's first `count` samples, on the host."""
+        labels, rows = self.labels.sort(stable=True)
+        place_in_class = torch.arange(len(labels)) - torch.searchsorted(labels, labels)
+        return rows[place_in_class < count]
+
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.group is not None:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def share(self, leaves: Tensor) -> None:
-        """Give every rank the rows of `leaves` that the others fitted."""
+        """Gives every rank the rows of `leaves` that the others fitted."""
         if self.group is None:
             return
         for rank, rows in enumerate(self.all_classes):
@@ -46,35 +52,48 @@ def shard_by_class(
 def dealer(
     labels: Tensor, classes: int, group: dist.ProcessGroup | None, like: Tensor
 ) -> Callable[[Tensor], ClassShard]:
-    """For any features of these samples: deals runs of classes, with about as many to each rank."""
+    """Returns a function that deals any features of these samples to the ranks.
+
+    Each rank gets a run of classes, and about as many samples as the others. `like` has the device.
+    """
     # In order of class, a row of π and of the counts stays in cache for all of its samples.
     labels, order = labels.cpu().sort(stable=True)
     order = to_device_of(like, order)
     if group is None:
         every_class = slice(0, classes)
-        return lambda x: ClassShard(
-            x.index_select(0, order), labels, every_class, [every_class], None
-        )
-    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+
+        def keep(features: Tensor) -> ClassShard:
+            in_order = features.index_select(0, order)
+            return ClassShard(in_order, labels, every_class, [every_class], None)
+
+        return keep
+
     # Who holds how many of each class says who sends what, for one wait of the host.
+    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     holdings = labels.new_zeros(ranks, classes)
     holdings[rank] = labels.bincount(minlength=classes)
     holdings = to_device_of(like, holdings)
     dist.all_reduce(holdings, group=group)
     holdings = holdings.cpu()
-    everywhere = holdings.sum(0)
-    before = everywhere.cumsum(0) - everywhere
-    even_cuts = torch.arange(ranks) * everywhere.sum() // ranks
-    edges = [*torch.searchsorted(before, even_cuts).tolist(), classes]
-    all_classes = [slice(start, stop) for start, stop in pairwise(edges)]
-    mine = all_classes[rank]
-    sending = [int(holdings[rank, rows].sum()) for rows in all_classes]
-    receiving = holdings[:, mine].sum(1).tolist()
-    labels = torch.cat([torch.repeat_interleave(counts) for counts in holdings[:, mine]])
+
+    all_classes = _even_runs(holdings.sum(0), ranks)
+    rank_classes = all_classes[rank]
+    sending = [int(holdings[rank, run].sum()) for run in all_classes]
+    arriving = holdings[:, rank_classes]
+    receiving = arriving.sum(1).tolist()
+    received_labels = torch.cat([torch.repeat_interleave(counts) for counts in arriving])
 
     def deal(features: Tensor) -> ClassShard:
         received = features.new_empty(sum(receiving), features.shape[1])
         dist.all_to_all_single(received, features.index_select(0, order), receiving, sending, group)
-        return ClassShard(received, labels, mine, all_classes, group)
+        return ClassShard(received, received_labels, rank_classes, all_classes, group)
 
     return deal
+
+
+def _even_runs(class_sizes: Tensor, ranks: int) -> list[slice]:
+    """Cuts the classes into a run for each rank, with about as many samples in each."""
+    samples_before = class_sizes.cumsum(0) - class_sizes
+    even_cuts = torch.arange(ranks) * class_sizes.sum() // ranks
+    edges = [*torch.searchsorted(samples_before, even_cuts).tolist(), len(class_sizes)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]

@@ -1,25 +1,17 @@
 """Leaf distributions π without the many classes that each leaf all but rules out."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dndfnet.forest.kernels import NodeMeans
 from dndfnet.forest.leaves import WideBuffers
 
 # A class that exceeds its leaf's least likely one by less than this share is stored as that one.
 TOLERANCE = 1e-5
-
-
-class NodeMeans(NamedTuple):
-    """The mean distribution of the leaves under each node, level by level, as sparse rows."""
-
-    least: np.ndarray  # [nodes]: what every class gets
-    starts: np.ndarray  # [nodes + 1]: where each node's entries begin
-    classes: np.ndarray  # [entries]
-    excess: np.ndarray  # [entries]: what that class gets besides
 
 
 class SparseLeaves(WideBuffers):
@@ -57,8 +49,8 @@ class SparseLeaves(WideBuffers):
         entries = self.excess.float().cpu().numpy()
         rows = [sparse.csr_array((entries, places), (len(least[0]), self.classes))]
         while width := len(least[-1]) // 2:
-            for levels in (least, rows):
-                levels.append((levels[-1][:width] + levels[-1][width:]) / 2)
+            least.append((least[-1][:width] + least[-1][width:]) / 2)
+            rows.append((rows[-1][:width] + rows[-1][width:]) / 2)
         table = sparse.vstack(rows[::-1], format="csr")
         starts, classes = table.indptr.astype(np.int64), table.indices.astype(np.uint32)
         return NodeMeans(np.concatenate(least[::-1]), starts, classes, table.data)

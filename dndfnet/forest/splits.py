@@ -17,7 +17,7 @@ _TENSOR_CORE_MULTIPLE = 8
 
 
 def draw_mask(nodes: int, in_features: int, split_inputs: int) -> Tensor:
-    """Choose `split_inputs` inputs for each node, as one bit an input, lowest bit first."""
+    """Chooses `split_inputs` inputs for each node, as one bit an input, lowest bit first."""
     chosen = torch.zeros(nodes, -(-in_features // 8) * 8, dtype=torch.bool)
     if not chosen.is_meta:
         # Floyd's sampling, for all nodes at once. Sorting random keys takes several times longer.
@@ -89,7 +89,8 @@ class Splits(nn.Module):
 
     @property
     def spare_rows(self) -> int:
-        return int(self.weight.is_cuda and len(self.weight) + 1 >= _TENSOR_CORE_MULTIPLE)
+        is_padded = self.weight.is_cuda and len(self.weight) + 1 >= _TENSOR_CORE_MULTIPLE
+        return 1 if is_padded else 0
 
     @property
     def spreading(self) -> Spreading:
@@ -99,14 +100,14 @@ class Splits(nn.Module):
         return kernels_for(tensor, self.kernel, variant or self.spreading)
 
     def admits_kernels(self, *tensors: Tensor | None) -> bool:
-        """Not if a tool follows any of the tensors, or computes the weights, as pruning does."""
-        own = self._parameters.get("weight"), self._parameters.get("bias")
-        if is_followed(*tensors, *own):
+        """False if a tool follows any of the tensors, or computes the weights, as pruning does."""
+        parameters = self._parameters.get("weight"), self._parameters.get("bias")
+        if is_followed(*tensors, *parameters):
             return False
-        return all(isinstance(each, nn.Parameter) for each in own)
+        return all(isinstance(parameter, nn.Parameter) for parameter in parameters)
 
     def needs_plain_torch(self, features: Tensor) -> bool:
-        """For f or μ, whose kernels have no gradient."""
+        """Whether f and μ must do without their kernels, which have no gradient."""
         return not self.admits_kernels() or is_recorded(features, self.weight, self.bias)
 
     def suits_the_cpu_kernels(self, features: Tensor) -> bool:
@@ -134,9 +135,10 @@ class Splits(nn.Module):
         expand = self.kernels_for(weight).expand
         return expand(weight, self.mask, self.spreading.in_features, self.spare_rows)
 
-    def offsets(self) -> Tensor:
-        """The biases, for the rows of `matrix`."""
-        return _padded(self.bias[None], 0, self.spare_rows)[0]
+    def logits(self, inputs: Tensor, matrix: Tensor) -> Tensor:
+        """Computes f from `inputs` and `matrix`, in the precision of autocast if that is on."""
+        bias = _padded(self.bias[None], 0, self.spare_rows)[0]
+        return linear(inputs.to(matrix.dtype), matrix, bias)
 
     def forward(self, features: Tensor) -> Tensor:
         """f, [samples, nodes], under autograd."""
@@ -144,14 +146,15 @@ class Splits(nn.Module):
         return self.transformed(logits)
 
     def transformed(self, logits: Tensor, nodes: Tensor | None = None) -> Tensor:
-        """Of these `nodes`, or of all. Any spare column stays as it is."""
+        """Applies `transform` to the logits of these `nodes`, or of all but a spare column."""
         if self.transform is None:
             return logits
         if nodes is not None:
             return self.transform(logits, nodes).to(logits.dtype)
-        nodes = torch.arange(count := len(self.weight), device=logits.device)
-        own = self.transform(logits[:, :count], nodes).to(logits.dtype)
-        return _padded(own, 0, logits.shape[1] - count).contiguous()
+        count = len(self.weight)
+        nodes = torch.arange(count, device=logits.device)
+        transformed = self.transform(logits[:, :count], nodes).to(logits.dtype)
+        return _padded(transformed, 0, logits.shape[1] - count).contiguous()
 
     def at(self, features: Tensor, nodes: Tensor) -> Tensor:
         """f of only some nodes for each sample, whose numbers `nodes` holds as [samples, k]."""
@@ -172,8 +175,9 @@ class Splits(nn.Module):
         return None
 
     def weight_gradient_of_rows(self, parts: Iterable[tuple[Tensor, Tensor]]) -> Tensor | None:
-        """The same, from parts that each have some nodes and a gradient of their matrix rows."""
-        if (dense := self._held_gradient) is None:
+        """Does as `weight_gradient`, from pairs of some nodes and their rows' gradient."""
+        dense = self._held_gradient
+        if dense is None:
             width = self._width + self._spare_columns
             dense = self.weight.new_zeros(len(self.weight) + self.spare_rows, width)
         for nodes, rows in parts:
@@ -185,23 +189,29 @@ class Splits(nn.Module):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Expand the weights once for many micro-batches, and set their gradient at the end."""
+        """Expands the weights once for many micro-batches, and sets their gradient at the end."""
         # Padded copies for all trees would take gigabytes, and are quick to make again.
-        self.is_held, self._held_matrix = True, None if self.mask is None else self.matrix()
+        self._held_matrix = None if self.mask is None else self.matrix()
+        self.is_held = True
         try:
             yield
             self._held_matrix = None
             if self._held_gradient is not None:
-                gradient, other = self._gather(self._held_gradient), self.weight.grad
-                self.weight.grad = gradient if other is None else gradient.add_(other)
+                gradient = self._gather(self._held_gradient)
+                if self.weight.grad is not None:
+                    gradient.add_(self.weight.grad)
+                self.weight.grad = gradient
         finally:
-            self.is_held, self._held_matrix, self._held_gradient = False, None, None
+            self.is_held = False
+            self._held_matrix = None
+            self._held_gradient = None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Weight averaging writes into a state dict's tensors, and would round these to others.
-        for name, choice in () if keep_vars else self.named_buffers():
-            destination[prefix + name] = choice.clone()
+        if not keep_vars:
+            for name, choice in self.named_buffers():
+                destination[prefix + name] = choice.clone()
 
     @property
     def _width(self) -> int:
@@ -209,7 +219,7 @@ class Splits(nn.Module):
 
     @property
     def _spare_columns(self) -> int:
-        return -self._width % _TENSOR_CORE_MULTIPLE * self.spare_rows
+        return -self._width % _TENSOR_CORE_MULTIPLE if self.spare_rows else 0
 
     def _chosen(self, features: Tensor) -> Tensor:
         return features if self.columns is None else features.index_select(1, self.columns)

@@ -10,7 +10,7 @@ from dndfnet.forest.by_class import Support, to_device_of
 from dndfnet.forest.kernels import BLOCK_ELEMENTS, NEGLIGIBLE, Kernels, plain
 from dndfnet.forest.kernels.choice import Walking, warm_up
 from dndfnet.forest.leaves import WideBuffers
-from dndfnet.forest.log_loss import LogLoss, LossOfLogits
+from dndfnet.forest.log_loss import LogLoss, LossOfLogits, Walk
 from dndfnet.forest.modes import is_traced
 from dndfnet.forest.products import linear
 from dndfnet.forest.replicas import enrol
@@ -51,7 +51,7 @@ class Tree(WideBuffers):
 
     @property
     def like_leaves(self) -> Tensor:
-        """Has π's width, type and device, and costs nothing where π must be computed."""
+        """A tensor of π's width, type and device, which is free even where π must be computed."""
         return self.leaves
 
     def distributions(self) -> Tensor:
@@ -67,7 +67,7 @@ class Tree(WideBuffers):
         return self.splits.kernels_for(self.like_leaves, self._walking())
 
     def warm_up(self) -> None:
-        """Compile and check the kernels that it needs under the present autocast."""
+        """Compiles and checks the kernels that it needs under the present autocast."""
         warm_up(self.like_leaves, self.splits.kernel, self._walking())
         if self.splits.mask is not None:
             warm_up(self.splits.weight, self.splits.kernel, self.splits.spreading)
@@ -82,31 +82,28 @@ class Tree(WideBuffers):
     def _needs_counts(self) -> bool:
         return self.running_counts is not None or self.trained_leaves is not None
 
-    def logits(self, inputs: Tensor, matrix: Tensor) -> Tensor:
-        """f, in the precision of autocast if that is on."""
-        return linear(inputs.to(matrix.dtype), matrix, self.splits.offsets())
-
     def logit_blocks(self, features: Tensor) -> Iterator[Tensor]:
-        """f for one block of samples after another, outside autograd."""
+        """Yields f for one block of samples after another, outside autograd."""
         splits = self.splits
-        few = splits.mask is not None and len(features) <= _MOST_SAMPLES_WITHOUT_A_MATRIX
-        if few and splits.suits_the_cpu_kernels(features):
+        are_few = len(features) <= _MOST_SAMPLES_WITHOUT_A_MATRIX
+        if are_few and splits.mask is not None and splits.suits_the_cpu_kernels(features):
             from dndfnet.forest.kernels import cpu_sparse
 
             yield splits.transformed(cpu_sparse.logits(features, *splits.packed))
             return
         matrix = splits.matrix()
         for block in self._blocks(features):
-            yield splits.transformed(self.logits(splits.inputs(block), matrix))
+            yield splits.transformed(splits.logits(splits.inputs(block), matrix))
 
     def _blocks(self, features: Tensor) -> tuple[Tensor, ...]:
         return features.split(max(1, BLOCK_ELEMENTS // self.like_leaves.shape[1]))
 
     def routing_blocks(self, features: Tensor, watcher: Watcher | None = None) -> Iterator[Tensor]:
-        """μ for one block of samples after another, never in less than float32."""
+        """Yields μ for one block of samples after another, never in less than float32."""
         if self.splits.needs_plain_torch(features):
             at_once = is_traced() or torch.is_grad_enabled()  # a graph gains nothing from blocks
-            for block in (features,) if at_once else self._blocks(features):
+            blocks = (features,) if at_once else self._blocks(features)
+            for block in blocks:
                 yield plain.route(self.splits(block).to(self.like_leaves.dtype))
             return
         for logits in self.logit_blocks(features):
@@ -134,12 +131,15 @@ class Tree(WideBuffers):
             return -(labels * self.forward(features).clamp_min(NEGLIGIBLE).log()).sum(1).mean()
         if like.requires_grad or not splits.admits_kernels(features, labels, like, trained):
             return plain.loss(splits(features), to_device_of(like, labels), self.distributions())
+        walk = Walk(self.leaves, self.running_counts, lambda: self.kernels)
         if splits.transform:
             logits = splits(features).to(self._walking().dtype)
-            return LossOfLogits.apply(logits, trained, self, labels)
+            return LossOfLogits.apply(logits, trained, walk, labels, splits.spare_rows)
         support = self.support
         # Elsewhere, looking at the leaves would stall a GPU or be repeated for each micro-batch.
         if not (support or splits.is_held or self._needs_counts) and like.is_cpu:
             support = Support.of(like, labels)
         inputs = splits.inputs(features)
-        return LogLoss.apply(inputs, splits.weight, splits.bias, trained, self, labels, support)
+        return LogLoss.apply(
+            inputs, splits.weight, splits.bias, trained, splits, walk, labels, support
+        )

@@ -21,7 +21,7 @@ _LEVEL_AT_THE_PLAIN_RATE = 3
 
 
 def _levels(depth: int) -> Tensor:
-    """Of each split. The root's is 0."""
+    """The level of each split. The root's is 0."""
     return torch.cat([torch.full((2**level,), float(level)) for level in range(depth)])
 
 
@@ -73,21 +73,23 @@ class ForestHead(VotingHead):
             kernel=config.kernel,
             leaf_schedule="gradient" if config.leaf_schedule == "gradient" else "fitted",
         )
-        rates = level_rates(config.depth, config.level_gain)
         # The loss is the trees' mean, which is right for the features and would slow each tree.
-        reference = None if self.draws_one else config.reference_trees
-        rates *= (size := config.trees / (reference or config.trees))
+        for_size = 1.0
+        if config.reference_trees and not self.draws_one:
+            for_size = config.trees / config.reference_trees
+        rates = level_rates(config.depth, config.level_gain) * for_size
         # Leaves that the optimiser trains are the level below the last.
-        self.leaf_rate = size * config.level_gain ** (config.depth - _LEVEL_AT_THE_PLAIN_RATE)
-        is_plain = config.level_gain == size == 1
+        self.leaf_rate = for_size * config.level_gain ** (config.depth - _LEVEL_AT_THE_PLAIN_RATE)
+        is_plain = config.level_gain == 1 and for_size == 1
         self.register_buffer("split_rates", None if is_plain else rates, persistent=False)
         bounds = level_bounds(config.depth, config.max_norm) if config.max_norm else None
         self.register_buffer("split_bounds", bounds, persistent=False)
         # Only the logits can make a prediction depend on it.
         self.register_buffer("progress", torch.zeros(()), persistent=self.changes("split_logits"))
         self._logged: dict[str, list[Tensor]] = defaultdict(list)
-        for tree in self.trees if self.changes("split_logits") else ():
-            tree.splits.transform = self.split_logits
+        if self.changes("split_logits"):
+            for tree in self.trees:
+                tree.splits.transform = self.split_logits
 
     def split_logits(self, logits: Tensor, nodes: Tensor) -> Tensor:
         """f_n, from the linear functions' values, in training and in prediction alike.
@@ -125,8 +127,10 @@ class ForestHead(VotingHead):
 
     @property
     def own_leaf_rule(self) -> Callable[[Tensor], Tensor] | None:
-        """For class-major counts, as the trees keep them."""
-        return (lambda counts: self.leaf_rule(counts.T).T) if self.changes("leaf_rule") else None
+        """A subclass's `leaf_rule`, for class-major counts, as the trees keep them."""
+        if not self.changes("leaf_rule"):
+            return None
+        return lambda counts: self.leaf_rule(counts.T).T
 
     @property
     def can_go_by_class(self) -> bool:
@@ -164,9 +168,12 @@ class ForestHead(VotingHead):
         return {f"tree {number}": tree.splits.weight for number, tree in trees}
 
     def active_parameters(self) -> list[nn.Parameter]:
-        own = [each for name, each in self.named_parameters() if not name.startswith("forest.")]
         of_trees = [parameter for tree in self.active_trees for parameter in tree.parameters()]
-        return of_trees + [each for each in own if each.requires_grad]
+        return of_trees + [added for added in self._added_parameters() if added.requires_grad]
+
+    def _added_parameters(self) -> list[nn.Parameter]:
+        """Lists those that a subclass has beside the forest."""
+        return [p for name, p in self.named_parameters() if not name.startswith("forest.")]
 
     def accumulate_within(self, step: ExitStack) -> None:
         for tree in self.active_trees:
@@ -185,18 +192,21 @@ class ForestHead(VotingHead):
     @torch.no_grad()
     def constrain(self) -> None:
         if self.split_bounds is not None:
-            for weight in (tree.splits.weight for tree in self.active_trees):
-                weight.mul_((self.split_bounds / weight.norm(dim=1)).clamp_max_(1)[:, None])
+            for tree in self.active_trees:
+                weight = tree.splits.weight
+                shrinking = (self.split_bounds / weight.norm(dim=1)).clamp_max_(1)
+                weight.mul_(shrinking[:, None])
 
     def cost(self) -> Cost:
         splits = self.trees[0].splits
-        trees, entries = len(self.trees), self.forest.classes * 2**self.forest.depth
+        trees = len(self.trees)
         weights = splits.weight.numel()
-        own = sum(
-            p.numel() for name, p in self.named_parameters() if not name.startswith("forest.")
-        )
+        entries = self.forest.classes * 2**self.forest.depth
+        added = sum(parameter.numel() for parameter in self._added_parameters())
         return Cost(
-            trees * (weights + len(splits.bias)) + own, trees * entries, trees * (weights + entries)
+            weights=trees * (weights + len(splits.bias)) + added,
+            leaf_entries=trees * entries,
+            multiply_adds=trees * (weights + entries),
         )
 
 
@@ -207,11 +217,9 @@ class RoutedHead(Head):
         super().__init__()
         self.sizes = head.sizes
         self.forest = head.forest.routed(paths)
-        self._exact, self._depth, self._classes = (
-            head.cost(),
-            head.forest.depth,
-            head.forest.classes,
-        )
+        self._exact = head.cost()
+        self._depth = head.forest.depth
+        self._classes = head.forest.classes
         if head.changes("split_logits"):  # which may have weights of its own
             del head.forest
             self.rules = head

@@ -9,8 +9,9 @@ Logits may be in half precision; the arithmetic is float32 all the same. On a GP
 spare last column of zeros, which makes their width a power of two, and whose gradient is zero.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 # Probabilities below this count as zero. The product of two that remain is still a normal
@@ -18,6 +19,15 @@ from torch import Tensor
 NEGLIGIBLE = 1e-18
 # Where temporaries would be as large as the data, about this many elements are taken at a time.
 BLOCK_ELEMENTS = 1 << 23
+
+
+class NodeMeans(NamedTuple):
+    """The mean distribution of the leaves under each node, level by level, as sparse rows."""
+
+    least: np.ndarray  # [nodes]: what every class gets
+    starts: np.ndarray  # [nodes + 1]: where each node's entries begin
+    classes: np.ndarray  # [entries]
+    excess: np.ndarray  # [entries]: what that class gets besides
 
 
 class Kernels(Protocol):

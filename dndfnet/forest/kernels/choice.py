@@ -51,9 +51,8 @@ class Spreading(NamedTuple):
         chosen = torch.zeros(nodes, -(-self.in_features // 8) * 8, dtype=torch.bool)
         columns = _normal(nodes, self.in_features).argsort(1)[:, : self.split_inputs]
         mask = plain.pack(chosen.scatter_(1, columns, True)).to(device)
-        weight, dense = (
-            _normal(nodes, n).to(device) for n in (self.split_inputs, self.in_features)
-        )
+        weight = _normal(nodes, self.split_inputs).to(device)
+        dense = _normal(nodes, self.in_features).to(device)
         return {
             "expansion": kernels.expand(weight, mask, self.in_features),
             "gathering": kernels.gather(dense, mask, self.split_inputs),
@@ -75,7 +74,7 @@ def kernels_for(tensor: Tensor, kernel: str, variant: Variant) -> Kernels:
 
 
 def warm_up(tensor: Tensor, kernel: str, variant: Variant) -> None:
-    """Have it compiled now, and not in the middle of a step."""
+    """Compiles a variant now, and not in the middle of a step."""
     kernels = kernels_for(tensor, kernel, variant)  # which is enough on a GPU
     if tensor.is_cpu and kernels is not plain:
         variant._replace(depth=min(variant.depth, 2)).results(kernels, tensor.device)
@@ -110,7 +109,8 @@ def objection_to_triton(
         from dndfnet.forest.kernels import gpu
 
         with torch.autocast(device.type, enabled=False):
-            ours, expected = (variant.results(each, device) for each in (gpu, plain))
+            ours = variant.results(gpu, device)
+            expected = variant.results(plain, device)
     except Exception as error:  # a missing compiler, an old driver: Triton raises many kinds
         return f"Triton failed with {type(error).__name__}: {' '.join(str(error).split())[-200:]}"
     for name, value in expected.items():

@@ -16,10 +16,10 @@ from numpy import float32, ndarray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dndfnet.forest.kernels import NodeMeans
 from dndfnet.forest.kernels.cpu import as_array, compiled, evenly, flush, run
 from dndfnet.forest.kernels.cpu_masked_dot import CHOSEN, LANES, PLACES, masked_dot
 from dndfnet.forest.kernels.threads import for_each
-from dndfnet.forest.sparse_leaves import NodeMeans
 
 _ZERO, _ONE = float32(0), float32(1)
 _MOST_FOR_INSERTION = 128
