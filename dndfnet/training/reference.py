@@ -113,7 +113,7 @@ class ReferenceStep:
             decay = 0.0 if name.endswith("bias") else train.weight_decay / multiplier
             self.momentum[weight] *= train.momentum
             self.momentum[weight] += gradients[weight] + decay * weight
-            weight -= rate * multiplier * self.momentum[weight]
+            weight.sub_(rate * multiplier * self.momentum[weight])
 
         # OURS, forest.max_norm.
         for tree in trees:
