@@ -3,27 +3,36 @@
 A file is upgraded in memory as it is read, so the rest of dndfnet knows only today's form.
 """
 
+import io
 import json
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
 
 from dndfnet.errors import UserError
 from dndfnet.files import read_bytes, write_json
 
 Stored = dict[str, Any]
 
+_MISSING_OR_DAMAGED = FileNotFoundError, NotADirectoryError, LookupError, TypeError, ValueError
+
 VERSIONS = {
     "checkpoint": 1,
     "run": 1,  # config.yaml, provenance.json and the rows of metrics.jsonl
-    "origin": 1,
+    "identity": 1,
+    "origin": 2,
     "status": 1,
-    "outcome": 2,  # trial.json
-    "results": 2,
+    "outcome": 3,  # trial.json
+    "results": 3,
     "report": 1,  # report.json and tables.json
     "export": 2,
-    "sweep": 3,
+    "sweep": 4,
     "study": 2,
     "trials": 1,  # trials.jsonl, which is only read
     "pack": 1,
@@ -78,12 +87,64 @@ def with_former_settings(stored: Mapping[str, Any]) -> Stored:
     return settings
 
 
-def _sweep_with_variants(plan: Stored) -> Stored:
+class FormerIdentity(NamedTuple):
+    contents: np.ndarray  # a digest of each sample, the run's own first
+    start: str
+    code: dict[str, str]
+
+
+def former_identity(run: Path, fingerprint: str = "") -> FormerIdentity:
+    """What a run without identity.json recorded in origin.npz and provenance.json, if anything."""
+    contents, start, code = np.zeros(0, np.uint64), "", {}
+    with suppress(*_MISSING_OR_DAMAGED):
+        code = _json_in(run / "provenance.json")["starts"][-1]["code"]
+    if fingerprint:
+        with suppress(*_MISSING_OR_DAMAGED, zipfile.BadZipFile, EOFError):
+            origin = np.load(io.BytesIO(read_bytes(run / "origin.npz")))
+            if str(origin["fingerprint"]) == fingerprint:
+                contents = origin["contents"]
+                start = str(origin["start"])
+    return FormerIdentity(contents, start, code)
+
+
+def _outcome_with_step(outcome: Stored, path: Path) -> Stored:
+    """The step that was scored is the one that has this score in the log."""
+    rows = _scored_rows(path.parent)
+    steps = [row["step"] for row in rows if row["held_out_loss"] == outcome.get("log_loss")]
+    return outcome | {"step": max(steps, default=None)}
+
+
+def _outcome_with_length(outcome: Stored, path: Path) -> Stored:
+    """It had a digest of the settings instead. A study records only a run's first length."""
+    run, step = path.parent, outcome.get("step")
+    try:
+        starts = _json_in(run / "provenance.json")["starts"]
+        epochs = [start for start in starts if not start["step"]][-1]["settings"]["train.epochs"]
+    except _MISSING_OR_DAMAGED:
+        epochs = _train_settings(run)["epochs"]
+    try:
+        is_whole = step == epochs * _json_in(run / "status.json")["steps_per_epoch"]
+    except _MISSING_OR_DAMAGED:
+        is_whole = any((row["step"], row["epoch"]) == (step, epochs) for row in _scored_rows(run))
+    return outcome | {"epochs": epochs, "is_whole": is_whole}
+
+
+def _sweep_with_max_steps(plan: Stored, path: Path) -> Stored:
+    """Only its trials' settings say where they were cut short."""
+    max_steps = None
+    if plan.get("is_cut_short", True):
+        with suppress(*_MISSING_OR_DAMAGED):
+            first_trial = next(iter(plan["trials"].values()))[0]
+            max_steps = _train_settings(path.parent / first_trial["name"])["max_steps"]
+    return plan | {"max_steps": max_steps}
+
+
+def _sweep_with_variants(plan: Stored, _path: Path) -> Stored:
     """Its variants were its heads, and its grids never grew."""
     return plan | {"variants": {head: {"head": head} for head in plan["trials"]}, "growth": 0}
 
 
-def _study_with_presets(study: Stored) -> Stored:
+def _study_with_presets(study: Stored, _path: Path) -> Stored:
     """It did not record its presets, so these are the values in which today's differ."""
     warm_ups = {"paper": 20, "modern": 5, "mnist": 0.5, "finetune": 0.5}
     warm_ups |= dict.fromkeys(["demo", "tiny", "probe", "letter"], 1)
@@ -97,9 +158,30 @@ def _study_with_presets(study: Stored) -> Stored:
     return study | {"file": file, "presets": presets, "tf32": False, "estimates": {}}
 
 
+def _json_in(path: Path) -> Any:
+    return json.loads(read_bytes(path))
+
+
+def _train_settings(run: Path) -> Stored:
+    try:
+        return yaml.safe_load(read_bytes(run / "config.yaml"))["train"]
+    except yaml.YAMLError as error:
+        raise ValueError(f"{run} has a damaged config.yaml") from error
+
+
+def _scored_rows(run: Path) -> Iterator[Stored]:
+    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as log:
+        for line in log:
+            if b'"held_out_loss"' in line and line.endswith(b"\n"):
+                yield json.loads(line)
+
+
 # From each of these versions to the next. The other steps only added fields that have defaults.
-_UPGRADES: dict[tuple[str, int], Callable[[Stored], Stored]] = {
+_UPGRADES: dict[tuple[str, int], Callable[[Stored, Path], Stored]] = {
+    ("outcome", 1): _outcome_with_step,
+    ("outcome", 2): _outcome_with_length,
     ("sweep", 2): _sweep_with_variants,
+    ("sweep", 3): _sweep_with_max_steps,
     ("study", 1): _study_with_presets,
 }
 
@@ -118,7 +200,8 @@ def upgraded(kind: str, stored: Mapping[str, Any], path: Path) -> Stored:
             f"up to {VERSIONS[kind]}. Upgrade dndfnet."
         )
     for older in range(version, VERSIONS[kind]):
-        content = _UPGRADES.get((kind, older), dict)(content)
+        if upgrade := _UPGRADES.get((kind, older)):
+            content = upgrade(content, path)
     return content
 
 

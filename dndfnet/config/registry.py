@@ -1,11 +1,8 @@
 """Heads and backbones by name. A stored file holds such a name, and never a module to import."""
 
-import hashlib
 import inspect
-import re
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, get_type_hints
 
@@ -13,6 +10,7 @@ from pydantic import PositiveFloat, create_model
 
 from dndfnet.config.base import Settings, setting
 from dndfnet.config.model import EnsembleConfig, ForestConfig, MlpConfig, SoftmaxConfig
+from dndfnet.config.plugin_code import PluginCode
 from dndfnet.errors import UserError
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -29,7 +27,7 @@ _OURS: dict[str, type[Settings]] = {
 _GROUPS = "sweep", "study", "stages"
 _SETTINGS = dict(_OURS)
 _FORESTS = {"forest"}
-_CODE: dict[str, str] = {}  # a digest of each plug-in, by the override that chooses it
+_CODE: dict[str, PluginCode] = {}  # of each plug-in, by the override that chooses it
 
 
 def register_head(name: str) -> Callable[[T], T]:
@@ -58,7 +56,7 @@ def register_head(name: str) -> Callable[[T], T]:
         rate = PositiveFloat, setting(getattr(kind, "lr_multiplier", 1.0), "Its rate over train.lr")
         fields: dict[str, Any] = own if is_a_forest else {"lr_multiplier": rate} | own
         _SETTINGS[name] = create_model(name, __base__=Settings, **fields)
-        _CODE[f"head={name}"] = _digest(kind)
+        _CODE[f"head={name}"] = PluginCode(kind)
         (_FORESTS.add if is_a_forest else _FORESTS.discard)(name)
         HEADS[name] = lambda width, classes, given, *forest: kind(
             width, classes, *forest, **{key: getattr(given, key) for key in own}
@@ -76,7 +74,7 @@ def register_backbone(name: str) -> Callable[[T], T]:
             raise UserError(f"A backbone cannot be called {name!r}, as dndfnet has one.")
         BACKBONES[name] = kind
         if not kind.__module__.startswith("dndfnet."):
-            _CODE[f"backbone.name={name}"] = _digest(kind)
+            _CODE[f"backbone.name={name}"] = PluginCode(kind)
         return kind
 
     return register
@@ -112,10 +110,15 @@ def head_settings(name: str) -> type[Settings]:
 
 
 def plugin_code(head: str, backbone: str) -> dict[str, str]:
-    """A digest of each of the two that is a plug-in, if its source can be read."""
+    """Digests of each of the two that is a plug-in: of its class, and of what that uses."""
     load_plugins()
-    chosen = f"head={head}", f"backbone.name={backbone}"
-    return {each: _CODE[each] for each in chosen if _CODE.get(each)}
+    digests = {}
+    for chosen in (f"head={head}", f"backbone.name={backbone}"):
+        if code := _CODE.get(chosen):
+            if code.of_the_class:  # or else its source cannot be read
+                digests[chosen] = code.of_the_class
+            digests[f"{chosen} uses"] = code.of_what_it_uses()
+    return digests
 
 
 @cache
@@ -127,37 +130,6 @@ def load_plugins() -> None:
             raise UserError(
                 f"The plug-in {plugin.value} failed to load: {error} Mend or uninstall it."
             ) from error
-
-
-def _digest(kind: Any) -> str:
-    """Of its methods and constants, and those of its bases in its package, without comments."""
-    package, lines = kind.__module__.partition(".")[0], []
-    bases = [c for c in getattr(kind, "__mro__", ()) if c.__module__.partition(".")[0] == package]
-    members = [item for each in bases for item in sorted(vars(each).items())] or [("", kind)]
-    for name, member in members:
-        code = member.func if isinstance(member, cached_property) else member
-        code = inspect.unwrap(getattr(code, "fget", code))
-        if inspect.isfunction(code):
-            with suppress(OSError):  # it has no source
-                source = inspect.getsource(code)
-                lines += re.sub(r'(?s)""".*?"""|#[^\n]*', "", source).splitlines()
-        elif not name.startswith("__"):
-            lines.append(f"{name} = {_spelt(member)}")
-    text = "\n".join(line.rstrip() for line in lines if line.strip())
-    return text and hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _spelt(value: Any) -> str:
-    """In full, and alike in every process: without addresses, and with sets in order."""
-    if isinstance(value, dict):
-        value = [*value.items()]
-    elif hasattr(type(value), "tolist"):  # an array or a tensor
-        value = value.tolist()
-    if isinstance(value, set | frozenset):
-        return str(sorted(map(_spelt, value)))
-    if isinstance(value, list | tuple):
-        return str([*map(_spelt, value)])
-    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 def _arguments(kind: Any, given: list[str]) -> dict[str, Any]:

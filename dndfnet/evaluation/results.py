@@ -43,6 +43,7 @@ class Result:
     head_cost: dict[str, int] | None = None  # the fields of `Cost`; version 1 has none
     contents: str | None = None  # a digest of the samples, whatever their order
     source: str = ""  # version 1 has none, and so serves only once the images are gone
+    code: dict[str, str] = field(default_factory=dict)  # of the plug-ins that scored it
 
     def save(self, path: Path) -> None:
         about = dict(vars(self))

@@ -1,5 +1,7 @@
 """What is scored: a run, and a row of a report, which is runs with their results."""
 
+import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,13 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from dndfnet.config.run import Config, is_operational
+from dndfnet.config.run import ADJUSTABLE, Config
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.evaluation.results import Result
 from dndfnet.inference.saved_run import SavedRun
 from dndfnet.inference.sources import short_hash
 from dndfnet.models.classifier import Classifier
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir
+
+log = logging.getLogger(__name__)
 
 _PROGRESS = ("step", "total_steps", "steps_per_epoch", "training_images", "seconds")
 
@@ -75,12 +80,50 @@ class Run:
         return (self.saved or self).config
 
     @property
+    def identity(self) -> Identity:
+        return self.saved.identity if self.saved else Identity(self.config)
+
+    @property
     def setting(self) -> dict[str, Any]:
-        """All that makes the run what it is, but for its seed."""
-        config = self.trained_with
-        own = {k: v for k, v in config.effective().items() if not is_operational(k) and k != "seed"}
-        places = {"data.root": config.data.root, "data.val_root": config.data.val_root}
-        return own | places | {"step": self.step}
+        """What a report tells runs apart by: the settings but the seed, the data and the step."""
+        settings = {key: value for key, value in self.identity.settings.items() if key != "seed"}
+        data = self.trained_with.data
+        return settings | {
+            "data.root": data.root,
+            "data.val_root": data.val_root,
+            "step": self.step,
+        }
+
+    def repeats(self, other: "Run") -> bool:
+        """Whether it is the other run in a second folder: a copy, or the same one trained twice."""
+        ours, theirs = self.directory, other.directory
+        if ours.path.resolve() == theirs.path.resolve():
+            return False
+        if ours.read_provenance()["id"] == theirs.read_provenance()["id"]:
+            # The copy may be from before the run ended, or before it was extended.
+            return self.identity.is_same_run(other.identity, apart_from=ADJUSTABLE)
+        return self.step == other.step and self.identity.is_same_run(other.identity)
+
+
+def without_repeats(runs: Sequence[Run]) -> list[Run]:
+    """Each run once, in the folder where it has come furthest. A repeat is no further seed."""
+    kept: list[Run] = []
+    places: dict[str, list[int]] = defaultdict(list)  # in `kept`, by what a repeat must share
+    for run in runs:
+        settings = [item for item in run.identity.settings.items() if item[0] not in ADJUSTABLE]
+        alike = places[repr(settings)]
+        place = next((number for number in alike if run.repeats(kept[number])), None)
+        if place is None:
+            alike.append(len(kept))
+            kept.append(run)
+            continue
+        log.warning(
+            f"{run.directory.path} and {kept[place].directory.path} hold the same run, which "
+            "counts once."
+        )
+        if run.step > kept[place].step:
+            kept[place] = run
+    return kept
 
 
 @dataclass(frozen=True)

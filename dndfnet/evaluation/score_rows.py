@@ -21,7 +21,7 @@ from dndfnet.evaluation.examples import examples
 from dndfnet.evaluation.path_use import path_use
 from dndfnet.evaluation.published import contents_of
 from dndfnet.evaluation.results import Result
-from dndfnet.evaluation.rows import Row, Run
+from dndfnet.evaluation.rows import Row, Run, without_repeats
 from dndfnet.evaluation.scoring import score, warn_about_unreadable
 from dndfnet.evaluation.tally import tally
 from dndfnet.evaluation.tasks import (
@@ -38,6 +38,7 @@ from dndfnet.models.classifier import Classifier
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import prepare
 from dndfnet.runtime.distributed import Ranks
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.metrics_log import read_steps
 from dndfnet.runtime.provenance import provenance
 
@@ -78,7 +79,7 @@ def score_rows(requests: Sequence[Request], ranks: Ranks, paired: bool) -> list[
 
     def open_tasks(number: int) -> list[Task]:
         request = requests[number]
-        own = [open_task(run, request.settings, ranks) for run in request.runs]
+        own = [open_task(run, request.settings, ranks) for run in without_repeats(request.runs)]
         for task in own:
             seen[task.samples] = seen[task.samples] | ranks.on_first(partial(seen_in, task))
         return own
@@ -109,10 +110,11 @@ def _row(tasks: list[Task], as_ensemble: bool, ranks: Ranks) -> Row:
             raise UserError(f"The runs of an ensemble must agree in {key}. Leave the others out.")
     path = tasks[0].path.with_name(f"ensemble_{short_hash([task.path.name for task in tasks])}.npz")
     stored = ranks.on_first(lambda: Result.read(path))
-    source = "".join(task.source for task in tasks)
-    found = stored and (stored.fingerprint, stored.source)
-    if stored and found == (tasks[0].fingerprint, source) and all(task.stored for task in tasks):
-        return Row(runs, list(filter(None, map(_reused, tasks))), stored)
+    members = [task.stored for task in tasks if task.stored]
+    if stored and len(members) == len(tasks):
+        is_of_these_samples = stored.fingerprint == tasks[0].fingerprint
+        if is_of_these_samples and stored.source == _source_of_an_ensemble(members):
+            return Row(runs, list(filter(None, map(_reused, tasks))), stored)
 
     ensemble, results = Ensemble(), []
     for task in tasks:
@@ -130,9 +132,13 @@ def _row(tasks: list[Task], as_ensemble: bool, ranks: Ranks) -> Row:
         predict=config.network.predict,
         ranks=ranks,
     )
-    result = replace(first, source=source, scores=together)
+    result = replace(first, source=_source_of_an_ensemble(results), scores=together)
     _store(result, path, ranks)
     return Row(runs, results, result)
+
+
+def _source_of_an_ensemble(members: Sequence[Result]) -> str:
+    return "".join(member.source + "".join(member.code.values()) for member in members)
 
 
 def _reused(task: Task) -> Result | None:
@@ -173,6 +179,7 @@ def _score(task: Task, ranks: Ranks, ensemble: Ensemble | None) -> Result:
         head_cost=network.cost_of_heads()._asdict() if run.saved else None,
         contents=contents_of(images),
         source=task.source,
+        code=dict(Identity.of(config).code),
         path_use=path_use(network, config, samples, ranks.device, among) if ranks.is_first else {},
     )
     _store(result, task.path, ranks)

@@ -20,6 +20,7 @@ from dndfnet.formats import FORMER_SETTINGS
 from dndfnet.inference.origin import origin_of, training_samples
 from dndfnet.inference.sources import short_hash, source_of
 from dndfnet.runtime.distributed import Ranks
+from dndfnet.runtime.identity import Identity, edited_plugins
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def open_task(run: Run, settings: EvalConfig, ranks: Ranks) -> Task:
     step = f"step-{run.step:08d}" if run.saved else "pretrained"
     how = f"{settings.crops}crop" + (f"_{run.paths}paths" if run.paths else "")
     path = run.directory.eval / "results" / f"{step}_{split}_{how}_{key}.npz"
-    stored = None if settings.rescore else ranks.on_first(lambda: Result.read(path))
+    stored = None if settings.rescore else ranks.on_first(lambda: _stored_result(run, path))
     try:
         images = open_dataset(config.data, split, run.classes)
     except UserError as error:
@@ -66,6 +67,14 @@ def open_task(run: Run, settings: EvalConfig, ranks: Ranks) -> Task:
     if images.vectors and settings.crops > 1:
         raise UserError("Vectors have no crops. Leave crops=10 out.")
     return Task(run, settings, split, path, images, stored, images.fingerprint)
+
+
+def _stored_result(run: Run, path: Path) -> Result | None:
+    """None if a plug-in has been edited since. One that is not installed leaves it good."""
+    stored = Result.read(path)
+    if stored and edited_plugins(stored.code or run.identity.code, Identity.of(run.config).code):
+        return None
+    return stored
 
 
 def seen_in(task: Task) -> np.ndarray | bool:

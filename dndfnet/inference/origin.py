@@ -1,10 +1,10 @@
-"""What a run was made from: its samples, and those of the runs whose weights it began with."""
+"""What a run is made from: its inputs as they are now, and each sample that its weights saw."""
 
 import io
 import zipfile
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,40 +16,63 @@ from dndfnet.data.splits import Dataset, open_dataset
 from dndfnet.errors import Outage, UserError
 from dndfnet.files import read_bytes, write_file
 from dndfnet.formats import stamp, upgraded
-from dndfnet.inference.saved_run import SavedRun, is_weights_file
-from dndfnet.models.weights_file import file_digest
+from dndfnet.inference.saved_run import SavedRun
+from dndfnet.inference.starting_weights import parent_of, start_of
+from dndfnet.runtime.identity import Identity, Samples
 from dndfnet.runtime.run_dir import RunDir
+
+
+def identity_of(config: Config, images: Dataset | None) -> Identity:
+    """Of the run that these settings would train now. Without `images`, its inputs are unknown."""
+    if images is None:
+        return Identity.of(config)
+    config = config.for_vectors(images.width)
+    samples = Samples(images.fingerprint, len(images), images.classes)
+    samples = samples.with_contents(contents(images, config.data.cache_dir))
+    return replace(Identity.of(config), samples=samples, start=start_of(config))
 
 
 @dataclass(frozen=True)
 class Origin:
-    fingerprint: str  # of the run's own samples, which come first in the arrays
-    start: str  # a digest of the weights that it began with, if those are a run's or a file's
+    """A run's identity, with its samples and then those of the runs whose weights it began with."""
+
+    identity: Identity
     names: np.ndarray
     contents: np.ndarray  # 0 where a sample was not read
 
     @classmethod
-    def of(cls, images: Dataset, data: DataConfig, config: Config) -> "Origin":
-        names, read = names_of(images), contents(images, data.cache_dir)
-        if (parent := parent_of(config)) and (earlier := origin_of(parent, data)):
+    def of(cls, images: Dataset, config: Config) -> "Origin":
+        names = names_of(images)
+        read = contents(images, config.data.cache_dir)
+        parent = parent_of(config)
+        if parent and (earlier := origin_of(parent, config.data)):
             new = ~among(earlier.names ^ earlier.contents, names ^ read)
             names = np.concatenate([names, earlier.names[new]])
             read = np.concatenate([read, earlier.contents[new]])
-        return cls(images.fingerprint, start_of(config), names, read)
+        return cls(identity_of(config, images), names, read)
 
     def save(self, run: RunDir) -> None:
-        arrays = stamp("origin") | vars(self)
+        """Writes identity.json and origin.npz, once the network has been built."""
+        identity = replace(self.identity, code=Identity.of(self.identity.config).code)
+        if not (identity.start or run.has_trained()):  # timm may only now have fetched its weights
+            identity = replace(identity, start=start_of(identity.config))
+        identity.save(run)
+        assert identity.samples
+        arrays = stamp("origin")
+        arrays["fingerprint"] = identity.samples.fingerprint
+        arrays["names"] = self.names
+        arrays["contents"] = self.contents
         write_file(run.origin_file, lambda file: np.savez(file, **arrays))
 
     @classmethod
     def read(cls, saved: SavedRun) -> "Origin | None":
-        """None if the checkpoint has no sound one beside it, as in the first releases."""
+        """None if the checkpoint has no sound record beside it."""
         path = saved.directory.origin_file
         faults = FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError
         with suppress(*faults), np.load(io.BytesIO(read_bytes(path))) as file:
             stored = upgraded("origin", file, path)
-            if (fingerprint := str(stored["fingerprint"])) == saved.fingerprint:
-                return cls(fingerprint, str(stored["start"]), stored["names"], stored["contents"])
+            if str(stored["fingerprint"]) == saved.fingerprint:
+                return cls(saved.identity, stored["names"], stored["contents"])
         return None
 
 
@@ -67,24 +90,9 @@ def origin_of(saved: SavedRun, data: DataConfig) -> Origin | None:
         there = saved.config.data.model_copy(update={"root": root, "cache_dir": data.cache_dir})
         images = training_samples(there, saved.classes)
         if images and images.fingerprint == saved.fingerprint:
-            here = saved.config.model_copy(update={"run_dir": str(saved.directory.path)})
-            return Origin.of(images, there, here)
+            places = {"run_dir": str(saved.directory.path), "data": there}
+            return Origin.of(images, saved.config.model_copy(update=places))
     return None
-
-
-def parent_of(config: Config) -> SavedRun | None:
-    """The run that its first weights came from, as it is now. None if that is gone."""
-    path = config.init_from or config.backbone.init_from
-    if not path or Path(path).resolve() == Path(config.run_dir).resolve():
-        return None
-    return SavedRun.glance(path)
-
-
-def start_of(config: Config) -> str:
-    """A digest of the weights that it would begin with now. Empty if they are gone, or timm's."""
-    if (path := config.backbone.init_from) and is_weights_file(Path(path)):
-        return file_digest(Path(path))
-    return parent.checkpoint.digest if (parent := parent_of(config)) else ""
 
 
 def training_samples(data: DataConfig, classes: tuple[str, ...] | None = None) -> Dataset | None:

@@ -1,7 +1,7 @@
 """A trained network, as one checkpoint holds it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from dndfnet.runtime.checkpoints import (
     newest_sound_checkpoint,
 )
 from dndfnet.runtime.device import layout_for
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir, places_of
 
 
@@ -97,6 +98,10 @@ class SavedRun:
                     data = config.data.model_copy(update=places_of(last.data))
                     return config.model_copy(update={"data": data})
         return config
+
+    @cached_property
+    def identity(self) -> Identity:
+        return replace(Identity.read(self.directory, self.checkpoint), config=self.config)
 
     @property
     def fingerprint(self) -> str:

@@ -14,7 +14,7 @@ from dndfnet.config.run import Config
 from dndfnet.config.validation import checked
 from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.errors import UserError
-from dndfnet.evaluation.rows import Row, Run
+from dndfnet.evaluation.rows import Row, Run, without_repeats
 from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
 from dndfnet.inference.exported import forest_options, require_forest
 from dndfnet.inference.saved_run import SavedRun
@@ -80,7 +80,7 @@ def _outline(rows: Sequence[Row], names: Sequence[str]) -> Outline:
 def open_baseline(settings: EvalConfig, ranks: Ranks) -> list[Run]:
     """A sweep over seeds stands for the list of its runs."""
     paths = [run for given in settings.baseline for run in runs_in(Path(given)) or [Path(given)]]
-    runs = [open_run(path, None, settings, ranks) for path in paths]
+    runs = without_repeats([open_run(path, None, settings, ranks) for path in paths])
     is_a_sweep = paths != [*map(Path, settings.baseline)]
     if is_a_sweep and len({repr(each.setting) for each in runs}) > 1:
         raise UserError(

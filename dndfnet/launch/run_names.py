@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from dndfnet import outages
 from dndfnet.config.run import ADJUSTABLE, Config, is_operational
 from dndfnet.runtime.run_dir import RunDir, runs_in
-from dndfnet.training.run_state import RunState, run_state
+from dndfnet.runtime.run_state import RunState, run_state
 
 
 def default_folders(
@@ -58,9 +58,9 @@ def difference_from(config: Config) -> str | None:
 
 def _state_with_inputs(config: Config) -> RunState:
     """Samples that are out of reach count as the same, and training will then name them."""
-    from dndfnet.inference.origin import training_samples  # which needs torch
+    from dndfnet.inference.origin import identity_of, training_samples  # which needs torch
 
-    return run_state(config, training_samples(config.data))
+    return run_state(identity_of(config, training_samples(config.data)))
 
 
 @lru_cache  # a sweep asks for each of its runs

@@ -11,6 +11,7 @@ from dndfnet.evaluation.rows import Row, Run
 from dndfnet.evaluation.statistics import over_seeds, paired
 from dndfnet.evaluation.tally import MEAN
 from dndfnet.reports import cautions
+from dndfnet.runtime.identity import Identity
 
 Comparison = dict[str, Any]
 
@@ -46,20 +47,49 @@ class Pair:
         return self.ours.is_one_model and self.theirs.is_one_model
 
     @cached_property
+    def unlike_inputs(self) -> list[str]:
+        """In words, the inputs in which the sides differ, if those rule a verdict out.
+
+        Two heads must have had the same ones. One head may be compared across samples or weights
+        that the settings choose, but not across those that changed under the same name.
+        """
+        if not all(run.saved for run in (*self.ours.runs, *self.theirs.runs)):
+            return []  # timm's training is not ours to describe
+        is_of_heads = self.ours.head != self.theirs.head
+        compare = Identity.differences_in_inputs if is_of_heads else Identity.changes_since
+        words: list[str] = []
+        for row, rival in ((self.ours, self.theirs), (self.theirs, self.ours)):
+            for run in row.runs:
+                # Each seed may have weights of its own, as long as the other side has them too.
+                unlike = [compare(run.identity, other.identity).inputs for other in rival.runs]
+                fewest = min(unlike, key=len)
+                words += fewest
+        return [*dict.fromkeys(words)]
+
+    @cached_property
     def comparison(self) -> Comparison:
         """As in report.json. Two ensembles are compared both as models and by their runs."""
         ours, theirs, count = self.ours, self.theirs, self.comparisons
-        tests = _of_models(ours, theirs, count) if self.is_of_models else {}
-        signs = {direction(tests[f"top{ours.k}"])} if tests else set()
-        across = None
-        if not self.is_of_models:
-            across = _of_means(ours.as_one_model(), theirs.as_one_model(), count)
-        elif ours.ensemble and theirs.ensemble:
-            across = _of_means(ours, theirs, count)
-        signs |= {direction_across(across, ours.k)} if across else set()
+        is_void = bool(self.unlike_inputs)
+        tests, across, signs = {}, None, set()
+        if self.is_of_models:
+            tests = _of_models(ours, theirs, count, is_void)
+            signs.add(direction(tests[f"top{ours.k}"]))
+            if ours.ensemble and theirs.ensemble:
+                across = _of_means(ours, theirs, count, is_void)
+        else:
+            across = _of_means(ours.as_one_model(), theirs.as_one_model(), count, is_void)
+        if across:
+            signs.add(direction_across(across, ours.k))
 
-        notes, is_unsettled = [], False
+        notes, is_unsettled = [], is_void
         defeats = [(theirs, ours) if sign < 0 else (ours, theirs) for sign in signs - {0}]
+        if is_void:
+            defeats = []
+            notes.append(
+                f"There is no verdict, as the runs of {ours.subject} and of {theirs.subject} had "
+                f"other {cautions.listing(self.unlike_inputs)}. Train both from the same."
+            )
         for loser, winner in defeats:
             lost, won = loser.tuning, winner.tuning
             # With its best rate inside the grid, a poor fit is the head's own doing.
@@ -80,7 +110,7 @@ class Pair:
         notes += cautions.unmatched(ours, theirs, settings)
         notes += cautions.about_the_method(ours, theirs)
         found = {"across_runs": across, "settings": settings, "undertrained": is_unsettled}
-        return tests | found | {"cautions": notes}
+        return tests | found | {"unlike_inputs": self.unlike_inputs, "cautions": notes}
 
     def gap(self, of_means: bool = False) -> Gap:
         """In the error that decides."""
@@ -104,18 +134,27 @@ class Pair:
 
 
 def direction(test: dict[str, Any]) -> int:
-    """−1 if the run's error is clearly the lower, +1 if the baseline's is, or else 0."""
+    """−1 if the run's error is clearly the lower, +1 if the baseline's is, and 0 for a tie.
+
+    A void test cannot show a tie either. It keeps its sign, and its comparison settles nothing.
+    """
+    if test["is_void"]:
+        return -1 if test["difference"] < 0 else 1
     return int(np.sign(test["difference"])) if test["is_clear"] else 0
 
 
 def direction_across(across: dict[str, Any], k: int) -> int:
-    return direction({key: across[f"top{k}_{key}"] for key in ("difference", "is_clear")})
+    test = {key: across[f"top{k}_{key}"] for key in ("difference", "is_clear")}
+    return direction(test | {"is_void": across["is_void"]})
 
 
-def _of_models(ours: Row, theirs: Row, comparisons: int) -> Comparison:
+def _of_models(ours: Row, theirs: Row, comparisons: int, is_void: bool) -> Comparison:
     def tests(first: Outcomes, second: Outcomes) -> dict[str, Any]:
         found = {f"top{k}": paired(first.errors(k), second.errors(k), comparisons) for k in (1, 5)}
-        return {name: asdict(test) | {"is_clear": test.is_clear} for name, test in found.items()}
+        return {
+            name: asdict(test) | {"is_clear": test.is_clear, "is_void": is_void}
+            for name, test in found.items()
+        }
 
     first, second = ours.result.scores, theirs.result.scores
     # Averaging three heads helps any kind of head, so it must not pass for the gain of one kind.
@@ -124,8 +163,8 @@ def _of_models(ours: Row, theirs: Row, comparisons: int) -> Comparison:
     return tests(first.prediction, second.prediction) | {"means": means}
 
 
-def _of_means(ours: Row, theirs: Row, comparisons: int) -> dict[str, Any]:
-    across: dict[str, Any] = {}
+def _of_means(ours: Row, theirs: Row, comparisons: int, is_void: bool) -> dict[str, Any]:
+    across: dict[str, Any] = {"is_void": is_void}
     has_seeds = min(len(ours.results), len(theirs.results)) > 1
     for k in (1, 5):
         test = over_seeds(ours.errors(k), theirs.errors(k), comparisons)
@@ -146,7 +185,7 @@ def _differing_settings(ours: Run, theirs: Run) -> dict[str, dict[str, Any]]:
     values = {side: config.result_settings() for side, config in configs.items()}
     if not (ours.saved and theirs.saved):  # timm's training is not ours to describe
         values = {side: {"backbone.name": own["backbone.name"]} for side, own in values.items()}
-    elif ours.saved.fingerprint != theirs.saved.fingerprint or (
+    elif ours.identity.differences_in_inputs(theirs.identity).samples or (
         ours.trained_with.data.root != theirs.trained_with.data.root
     ):
         for side, config in configs.items():

@@ -49,6 +49,7 @@ class RunDir:
         self.path = Path(path)
         self.config_file = self.path / "config.yaml"
         self.provenance_file = self.path / "provenance.json"
+        self.identity_file = self.path / "identity.json"
         self.origin_file = self.path / "origin.npz"
         self.metrics_file = self.path / "metrics.jsonl"
         self.outcome_file = self.path / "trial.json"

@@ -1,4 +1,4 @@
-"""How far a run has come, from its logs alone: no checkpoint, no data and no torch."""
+"""How far a run has come, from its small files: it reads no weights and no data."""
 
 import statistics
 import sys
@@ -9,9 +9,11 @@ from typing import Any
 
 from dndfnet.config.run import Config
 from dndfnet.config.training import TrainConfig
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.journal import SECONDS_BETWEEN_BEATS, read_journal
 from dndfnet.runtime.metrics_log import last_logged_step, read_steps
 from dndfnet.runtime.run_dir import RunDir, runs_in
+from dndfnet.runtime.run_state import run_state
 
 _RECENT_STEPS, _STEPS_TO_TRUST = 100, 5
 _SECONDS_OF_SILENCE = 10 * SECONDS_BETWEEN_BEATS
@@ -53,7 +55,9 @@ class Status:
 
         state, hours_left = state_in(journal), None
         if step >= last_step:
-            state, hours_left = "failed" if state == "failed" else "finished", 0.0
+            hours_left = 0.0
+            if state != "failed" and _has_saved_its_end(run, config, train, last_step):
+                state = "finished"
         elif step >= _STEPS_TO_TRUST:
             a_step = journal.get("samples", train.batch_size * steps_per_epoch) / steps_per_epoch
             speed = statistics.median(row["images_per_second"] for row in recent)
@@ -74,6 +78,14 @@ class Status:
             scores=next((row for row in reversed(rows) if "held_out_loss" in row), {}),
             warnings=[*filter(None, [*journal.get("warnings", ()), journal.get("error")])],
         )
+
+
+def _has_saved_its_end(run: RunDir, config: Config, train: TrainConfig, last_step: int) -> bool:
+    """The log has the last step before the checkpoint does. Its scores show it as well."""
+    wanted = Identity(config.model_copy(update={"train": train, "run_dir": str(run.path)}))
+    if run_state(wanted, as_recorded=True).state == "finished":
+        return True
+    return any(run.eval.glob(f"results/step-{last_step:08d}_*"))
 
 
 def statuses_in(folder: Path) -> list[Status]:

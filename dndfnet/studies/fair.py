@@ -3,22 +3,28 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dndfnet.config.data import DataConfig
+from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config, as_typed
 from dndfnet.errors import UserError, counted
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.files import locked
+from dndfnet.launch.settings import scoring_of
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.studies.grid import require_as_wanted
-from dndfnet.studies.search import Plan, Search, Trial
+from dndfnet.studies.search import Plan, Search, Trial, stem_of
 from dndfnet.studies.study import WHOLE, Planned, Work
-from dndfnet.studies.trials import Trials, as_planned, ended_runs, one_more_each, trials_of
+from dndfnet.studies.trials import Trials, ended_runs, one_more_each, trials_of
 from dndfnet.studies.variants import Variants
+
+if TYPE_CHECKING:
+    from dndfnet.data.dataset import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -45,33 +51,36 @@ class FairSweep(Work):
 
     def planned(self) -> list[Planned]:
         """Until a winner is known, its variant's first trial stands for its further seeds."""
-        search, command = self.search(), self.command
-        if command and not (search and search.plan.variants == command.values):
-            grids = [[each.config for each in grid] for grid in command.grids.values()]
-            sure = [each for grid in grids for each in grid + grid[:1] * (len(command.seeds) - 1)]
-            growth = [
-                Planned(grid[0], is_certain=False) for grid in grids
-            ] * command.settings.growth
-            return [*map(Planned, sure), *growth]
+        search = self.search()
+        if self.command and not (search and search.plan.variants == self.command.values):
+            return self._planned_by_the_command()
         assert search
-        found = []
+        has_winners, found = search.has_winners(), []
+        room_to_grow = 0 if has_winners else search.plan.growth - search.grown
         for name, trials in search.plan.trials.items():
-            folders: list[Path | None] = [self.folder / each.name for each in trials]
-            if search.has_winners():
+            folders: list[Path | None] = [self.folder / trial.name for trial in trials]
+            if has_winners:
                 folders += [run.path for run, _ in search.seeds(name).values()][1:]
             else:
                 folders += [None] * (len(search.plan.seeds) - 1)
             if like := self._like(name, trials):
-                found += [Planned(like[n % len(like)], each) for n, each in enumerate(folders)]
-                room = 0 if search.has_winners() else search.plan.growth - search.grown
-                found += [Planned(like[0], is_certain=False)] * room
+                found += [Planned(like[n % len(like)], path) for n, path in enumerate(folders)]
+                found += [Planned(like[0], is_certain=False)] * room_to_grow
         return found
+
+    def _planned_by_the_command(self) -> list[Planned]:
+        variants, sure, growth = self.variants, [], []
+        for grid in variants.grids.values():
+            sure += [Planned(trial.config) for trial in grid]
+            sure += [Planned(grid[0].config)] * (len(variants.seeds) - 1)
+            growth.append(Planned(grid[0].config, is_certain=False))
+        return sure + growth * variants.settings.growth
 
     def _like(self, variant: str, trials: Sequence[Trial]) -> list[Config]:
         """Settings that cost what its runs do."""
         if self.command:
-            return [each.config for each in self.command.grids[variant]]
-        runs = (RunDir(self.folder / each.name) for each in trials)
+            return [trial.config for trial in self.command.grids[variant]]
+        runs = (RunDir(self.folder / trial.name) for trial in trials)
         return [run.read_config() for run in runs if run.config_file.exists()]
 
     def has_ended(self) -> bool:
@@ -79,12 +88,12 @@ class FairSweep(Work):
         return bool(search and (search.dead_variants() or search.is_finished()))
 
     def failures(self) -> list[str]:
-        search = self.search()
+        if not (search := self.search()):
+            return []
         return [
-            f"No trial of {search.subject(each)} learnt; trial.json in each one's folder says why. "
+            f"No trial of {search.subject(dead)} learnt; trial.json in each one's folder says why. "
             "Check the data, and try a lower train.lr or lr_multiplier."
-            for each in (search.dead_variants() if search else ())
-            if search
+            for dead in search.dead_variants()
         ]
 
     def has_failed(self) -> bool:
@@ -95,10 +104,20 @@ class FairSweep(Work):
         holdout = {}
         with suppress(UserError):
             holdout = self._holdout()
-        return [config for own in trials_of(self.variants, holdout).values() for config in own]
+        return _configs_in(trials_of(self.variants, holdout))
+
+    def report_settings(self) -> EvalConfig | None:
+        config = self.variants.config
+        is_owed = config.evaluate and self.has_ended() and not self.has_failed()
+        return scoring_of(config) if is_owed else None
 
     def check(self) -> None:
         self._plan()
+
+    def check_before(self, config: Config) -> None:
+        """A trial's identity does not cover the hold-out that scores it."""
+        if search := self.search():
+            self._require_same_samples(search.plan, config.data)
 
     def reopens(self) -> bool:
         """Whether the command adds trials to a search that has ended."""
@@ -106,7 +125,7 @@ class FairSweep(Work):
         if not (earlier and self.has_ended()):
             return False
         search = self._plan()
-        grows = search.needs_to_grow() and one_more_each(self.variants, self._trials, search)
+        grows = search.needs_to_grow() and one_more_each(self._trials, search)
         return bool(grows or search.outcomes.keys() - earlier.outcomes.keys())
 
     def begin(self) -> None:
@@ -116,11 +135,12 @@ class FairSweep(Work):
             if (now := self.search()) and now.grown > search.grown:  # by another job, meanwhile
                 search = self._plan()
             search.save()
-        data = next(iter(self._trials.values()))[0].data
+        data = _configs_in(self._trials)[0].data
         for name in ended_runs(self.folder):
             RunDir(self.folder / name).record_places(data)
         if not (self._announced or search.is_finished()):
-            plan, self._announced = search.plan, True
+            self._announced = True
+            plan = search.plan
             trials = counted(len(next(iter(plan.trials.values()))), "trial")
             log.info(
                 f"A fair sweep in {self.folder}: {trials} of each side on a hold-out of up to "
@@ -135,11 +155,11 @@ class FairSweep(Work):
             with locked(self.folder / ".lock"):
                 search = self._grown()
         configs = self._configs(search)
-        trials = [trial for own in search.plan.trials.values() for trial in own]
-        own = [each for each in trials if not each.is_grown][part] + [
-            t for t in trials if t.is_grown
+        first = [trial for trial in search.plan.all_trials if not trial.is_grown]
+        grown = [trial for trial in search.plan.all_trials if trial.is_grown]
+        found = [
+            configs[trial.name] for trial in first[part] + grown if not search.outcomes[trial.name]
         ]
-        found = [configs[each.name] for each in own if not search.outcomes[each.name]]
         if search.has_winners():
             found += [config for config, has_ended in self._seeds_of(search) if not has_ended]
         return found
@@ -149,18 +169,16 @@ class FairSweep(Work):
         search = self.search()
         if not (search and self.has_ended()):
             return {}
-        return {
-            name: [
-                f"{key}={as_typed(value)}" for key, value in search.winner(name).settings.items()
-            ]
-            for name in search.plan.trials
-            if search.scored(name)
-        }
+        winners = {}
+        for name in filter(search.scored, search.plan.trials):
+            settings = search.winner(name).settings
+            winners[name] = [f"{key}={as_typed(value)}" for key, value in settings.items()]
+        return winners
 
     def _configs(self, search: Search) -> dict[str, Config]:
         """By their folders' names, with any that another job has added."""
         for _ in range(2):
-            found = {Path(c.run_dir).name: c for own in self._trials.values() for c in own}
+            found = {Path(config.run_dir).name: config for config in _configs_in(self._trials)}
             if found.keys() >= search.outcomes.keys():
                 return found
             self._plan()
@@ -171,11 +189,10 @@ class FairSweep(Work):
         assert search
         if search.needs_to_grow():
             self._configs(search)
-            if trials := one_more_each(self.variants, self._trials, search):
+            if trials := one_more_each(self._trials, search):
                 log.info("A winner lies at the edge of its grid, so each side gets one more trial.")
-                grown = {t.name for own in search.plan.trials.values() for t in own if t.is_grown}
-                grown |= {Path(own[-1].run_dir).name for own in trials.values()}
-                search.plan.trials = {name: as_planned(own, grown) for name, own in trials.items()}
+                added = {stem_of(of_a_side.folders[-1]) for of_a_side in trials.values()}
+                search.plan.trials = _as_planned(trials, _grown_in(search.plan) | added)
                 self._trials = trials
             else:
                 search.plan.growth = search.grown
@@ -190,61 +207,70 @@ class FairSweep(Work):
         if data.holdout_per_class:
             return {}
         sizes = np.bincount(open_dataset(data, "train").labels)
-        sizes, share = sizes[sizes > 0], data.holdout_share or settings.holdout_share
+        sizes = sizes[sizes > 0]
+        share = data.holdout_share or settings.holdout_share
         count = max(1, int(min(sizes.max() * share, settings.holdout_most / len(sizes))))
         if np.median(sizes) * share < 1:  # most classes would give nothing
             share = 0.5
         return {"data.holdout_per_class": count, "data.holdout_share": share}
 
     def _plan(self) -> Search:
-        """It checks what would otherwise fail after hours of trials."""
-        from dndfnet.data.contents import contents, differ
+        """Works out the trials, and checks what would otherwise fail after hours of them."""
         from dndfnet.data.splits import open_dataset
 
         variants, earlier = self.variants, self.search()
         trials = trials_of(variants, self._holdout())
-        data = next(iter(trials.values()))[0].data
-        samples = open_dataset(data, "train")
-        trials = {name: [c.for_vectors(samples.width) for c in own] for name, own in trials.items()}
+        data = _configs_in(trials)[0].data
+        samples, holdout, digests = _open_samples(data)
         open_dataset(data, "val", samples.classes)
-        holdout = open_dataset(data, "holdout", samples.classes)
-        digests = contents(holdout, data.cache_dir)
-        was = earlier.plan if earlier else None
-        if was and (
-            was.fingerprint != samples.fingerprint
-            or was.holdout_fingerprint not in (None, holdout.fingerprint)
-            or (
-                (known := was.holdout_contents)
-                and differ(np.frombuffer(bytes.fromhex(known), np.uint64), digests)
-            )
-        ):
-            raise UserError(
-                f"The trials in {self.folder} were trained on other samples than these, or had "
-                "another hold-out. Give their data, or choose another run_dir."
-            )
-        require_as_wanted([config for own in trials.values() for config in own], as_recorded=True)
-        # With a new side, the grids may grow anew, so that its edges are searched too.
-        kept = was.trials.values() if was and was.variants == variants.values else ()
-        grown = {trial.name for own in kept for trial in own if trial.is_grown}
-        growth = variants.settings.growth if variants.sets_growth or not was else was.growth
+        for name, of_a_side in trials.items():
+            configs = [config.for_vectors(samples.width) for config in of_a_side.configs]
+            trials[name] = replace(of_a_side, configs=configs)
+
+        growth, grown = variants.settings.growth, set()
+        if earlier and earlier.plan.variants == variants.values:
+            grown = _grown_in(earlier.plan)
+        else:  # the grids may grow anew, so that a new side's edges are searched too
+            variants.require_different(samples.width)
+        if earlier:
+            self._require_same_samples(earlier.plan, data)
+            if not variants.sets_growth:
+                growth = earlier.plan.growth
+        require_as_wanted(_configs_in(trials), as_recorded=True)
         plan = Plan(
             k=benchmark_of(variants.config).deciding_k(len(samples.classes)),
             seeds=variants.seeds,
             growth=growth,
-            is_cut_short=bool(variants.config.train.max_steps),
+            max_steps=variants.config.train.max_steps,
             variants=variants.values,
             are_named=variants.are_named,
-            trials={name: as_planned(own, grown) for name, own in trials.items()},
+            trials=_as_planned(trials, grown),
             fingerprint=samples.fingerprint,
             holdout_per_class=data.holdout_per_class,
             holdout_sizes=np.bincount(holdout.labels).tolist(),
             holdout_fingerprint=holdout.fingerprint,
             holdout_contents=digests.tobytes().hex(),
         )
-        self._trials, search = trials, Search(self.folder, plan)
+        self._trials = trials
+        search = Search(self.folder, plan)
         if search.has_winners():
             require_as_wanted([config for config, _ in self._seeds_of(search)], as_recorded=True)
         return search
+
+    def _require_same_samples(self, plan: Plan, data: DataConfig) -> None:
+        from dndfnet.data.contents import differ
+
+        samples, holdout, digests = _open_samples(data)
+        known = np.frombuffer(bytes.fromhex(plan.holdout_contents or ""), np.uint64)
+        if (
+            plan.fingerprint != samples.fingerprint
+            or plan.holdout_fingerprint not in (None, holdout.fingerprint)
+            or (len(known) and differ(known, digests))
+        ):
+            raise UserError(
+                f"The trials in {self.folder} were trained on other samples than these, or had "
+                "another hold-out. Give their data, or choose another run_dir."
+            )
 
     def _seeds_of(self, search: Search) -> Iterator[tuple[Config, bool]]:
         """The winners' runs, and whether each has ended."""
@@ -252,7 +278,27 @@ class FairSweep(Work):
         for name in search.plan.trials:
             winner = configs[search.winner(name).name]
             for seed, (run, outcome) in search.seeds(name).items():
-                yield (
-                    winner.model_copy(update={"seed": seed, "run_dir": str(run.path)}),
-                    bool(outcome),
-                )
+                config = winner.model_copy(update={"seed": seed, "run_dir": str(run.path)})
+                yield config, bool(outcome)
+
+
+def _open_samples(data: DataConfig) -> tuple["Dataset", "Dataset", np.ndarray]:
+    """The training samples, the hold-out, and a digest of each sample of the hold-out."""
+    from dndfnet.data.contents import contents
+    from dndfnet.data.splits import open_dataset
+
+    samples = open_dataset(data, "train")
+    holdout = open_dataset(data, "holdout", samples.classes)
+    return samples, holdout, contents(holdout, data.cache_dir)
+
+
+def _configs_in(trials: Trials) -> list[Config]:
+    return [config for of_a_side in trials.values() for config in of_a_side.configs]
+
+
+def _as_planned(trials: Trials, grown: set[str]) -> dict[str, list[Trial]]:
+    return {name: of_a_side.as_planned(grown) for name, of_a_side in trials.items()}
+
+
+def _grown_in(plan: Plan) -> set[str]:
+    return {stem_of(trial.name) for trial in plan.all_trials if trial.is_grown}

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,10 +19,12 @@ from dndfnet.errors import UserError
 from dndfnet.launch.run_names import default_run_dir, folder_name, label
 from dndfnet.launch.settings import run_values, with_inherited
 from dndfnet.runtime.checkpoints import Checkpoint, newest_header
-from dndfnet.runtime.outcome import Outcome
+from dndfnet.runtime.identity import Identity
+from dndfnet.runtime.outcome import Outcome, record_outcome
 from dndfnet.runtime.run_dir import OverriddenConfig, RunDir, runs_in
+from dndfnet.runtime.run_state import Kind, RunState, run_state
+from dndfnet.runtime.status import Status, statuses_in
 from dndfnet.studies.study import WHOLE, Planned, Work
-from dndfnet.training.run_state import Kind, RunState, run_state
 
 if TYPE_CHECKING:
     from dndfnet.runtime.distributed import Ranks
@@ -39,8 +41,10 @@ class Grid(Work):
 
     folder: Path  # with no setting swept, it holds the one run itself
     configs: list[Config]
-    # Then each counts as it was when it ended. Otherwise, as with one run, it may be extended.
+    # If true, use the result in trial.json, even if the run was extended later.
     is_recorded: bool = False
+    # The folders of those of its runs that an earlier stage wants too, and pays for.
+    shared: Collection[str] = ()
 
     @classmethod
     def of(cls, arguments: Sequence[str]) -> "Grid":
@@ -56,12 +60,22 @@ class Grid(Work):
         return cls(folder, stored)
 
     def planned(self) -> list[Planned]:
-        return [Planned(config, Path(config.run_dir)) for config in self.configs]
+        to_pay = [config for config in self.configs if config.run_dir not in self.shared]
+        return [Planned(config, Path(config.run_dir)) for config in to_pay]
+
+    def runs(self) -> list[Config]:
+        return self.configs
+
+    def statuses(self) -> list[Status]:
+        """With those of its runs that lie in another stage's folder."""
+        folders = (Path(config.run_dir) for config in self.configs)
+        elsewhere = [folder for folder in folders if not folder.is_relative_to(self.folder)]
+        return [status for folder in (self.folder, *elsewhere) for status in statuses_in(folder)]
 
     def wanted(self, part: slice = WHOLE) -> list[Config]:
-        """A finished run is still visited if it may owe a report of its own."""
-        own = self.configs[part]
-        return [each for each in own if not (self.is_recorded and self._has_ended(each))]
+        if not self.is_recorded:  # a finished run may still owe a report of its own
+            return self.configs[part]
+        return [config for config in self.configs[part] if not self._has_ended(config)]
 
     def has_ended(self) -> bool:
         return all(map(self._has_ended, self.configs))
@@ -79,33 +93,50 @@ class Grid(Work):
 
     def checkpoints(self) -> list[Checkpoint]:
         """Of the runs that have finished."""
-        states = filter(lambda each: each.state == "finished", map(self._state, self.configs))
-        return [scored_checkpoint(each.run, each.outcome) for each in states]
+        states = map(self._state, self.configs)
+        finished = [found for found in states if found.state == "finished"]
+        return [scored_checkpoint(found.run, found.outcome) for found in finished]
 
     def check(self) -> None:
-        has_seeds = Path(self.configs[0].run_dir) != self.folder
-        if self.is_recorded and (
-            RunDir(self.folder).has_trained() if has_seeds else runs_in(self.folder)
-        ):
-            raise UserError(
-                f"{self.folder} was begun {'without' if has_seeds else 'with'} a list of seeds. "
-                "Move it away, or give only the study's run_dir to go on as before."
-            )
+        if self.is_recorded:
+            self._require_same_layout()
         require_as_wanted(self.configs, self.is_recorded)
+
+    def _require_same_layout(self) -> None:
+        """A stage's folder is either its one run, or has a run for each seed."""
+        has_seeds = Path(self.configs[0].run_dir) != self.folder
+        if has_seeds and RunDir(self.folder).has_trained():
+            begun = "without"
+        elif not has_seeds and runs_in(self.folder):
+            begun = "with"
+        else:
+            return
+        raise UserError(
+            f"{self.folder} was begun {begun} a list of seeds. Move it away, or give only the "
+            "study's run_dir to go on as before."
+        )
+
+    def complete(self) -> None:
+        """A kill may have come between a run's last checkpoint and its trial.json."""
+        if self.is_recorded:
+            for config in self.configs:
+                if not self._state(config).outcome and self._has_ended(config):
+                    record_outcome(config)
 
     def perform(self, config: Config, ranks: "Ranks", stop: Event) -> bool:
         from dndfnet.launch.running import train_and_evaluate
 
-        return (super().perform if self.is_recorded else train_and_evaluate)(config, ranks, stop)
+        if self.is_recorded:
+            return super().perform(config, ranks, stop)
+        return train_and_evaluate(config, ranks, stop)
 
     def _state(self, config: Config) -> RunState:
-        return run_state(config, as_recorded=self.is_recorded)
+        return run_state(Identity.of(config), as_recorded=self.is_recorded)
 
     def _has_ended(self, config: Config) -> bool:
         found = self._state(config)
-        return found.state in ("finished", "failed") and not found.mismatch(
-            *_tolerated(self.is_recorded)
-        )
+        is_as_wanted = not found.mismatch(*_tolerated(self.is_recorded))
+        return is_as_wanted and found.state in ("finished", "failed")
 
 
 def _tolerated(is_recorded: bool) -> tuple[Kind, ...]:
@@ -114,13 +145,13 @@ def _tolerated(is_recorded: bool) -> tuple[Kind, ...]:
 
 def require_as_wanted(configs: Sequence[Config], as_recorded: bool) -> None:
     """A run that has had other settings, samples or steps cannot stand for the wanted one."""
-    from dndfnet.inference.origin import training_samples
+    from dndfnet.inference.origin import identity_of, training_samples
 
     samples_of = cache(training_samples)
     for config in configs:
         if Path(config.run_dir).exists():
-            found = run_state(config, samples_of(config.data), as_recorded=as_recorded)
-            found.require(*_tolerated(as_recorded))
+            wanted = identity_of(config, samples_of(config.data))
+            run_state(wanted, as_recorded=as_recorded).require(*_tolerated(as_recorded))
 
 
 def scored_checkpoint(run: RunDir, outcome: Outcome | None, seed: int | None = None) -> Checkpoint:
@@ -209,9 +240,9 @@ def distinct(
             f"{kind}_{values['experiment']}", fixed
         )
         config = checked(Config, values)
-        found.setdefault(
-            repr(config.effective()), Combination([*fixed, *own], chosen, config, prefix)
-        )
+        # A grid may also list how or where its runs are carried out, which no identity holds.
+        run = repr(config.effective())
+        found.setdefault(run, Combination([*fixed, *own], chosen, config, prefix))
     return list(found.values())
 
 

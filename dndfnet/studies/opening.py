@@ -40,13 +40,7 @@ def open_study(folder: Path) -> Study | None:
 
 def listed_runs(study: Study) -> list[Config]:
     """Those that are known before any has been trained."""
-    if isinstance(study, StagedStudy):
-        study.check()
-    works = [study.work(name) for name, each in study.file.stages.items() if each.kind == "train"]
-    return [
-        config
-        for work in works
-        for config in (
-            work.listed() if isinstance(work, FairSweep) else [p.config for p in work.planned()]
-        )
-    ]
+    study.check()
+    trained = [name for name, stage in study.file.stages.items() if stage.kind == "train"]
+    by_folder = {config.run_dir: config for name in trained for config in study.work(name).listed()}
+    return [*by_folder.values()]

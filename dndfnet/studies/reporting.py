@@ -11,7 +11,7 @@ from pathlib import Path
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.published import TABLE_2
-from dndfnet.evaluation.rows import Row, Tuning
+from dndfnet.evaluation.rows import Row, Tuning, without_repeats
 from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
 from dndfnet.evaluation.tally import MEAN
 from dndfnet.launch.evaluating import open_baseline, open_run, publish
@@ -24,8 +24,8 @@ from dndfnet.reports.naming import called, described, marked, require_names
 from dndfnet.reports.summary import Outline, what_was_scored
 from dndfnet.reports.table import Table
 from dndfnet.runtime.distributed import Ranks
+from dndfnet.runtime.identity import changed_inputs
 from dndfnet.runtime.run_dir import runs_in
-from dndfnet.runtime.status import statuses_in
 from dndfnet.studies.fair import FairSweep
 from dndfnet.studies.grid import scored_checkpoint
 from dndfnet.studies.search import Search
@@ -56,18 +56,17 @@ def evaluate_study(study: Study, settings: EvalConfig, ranks: Ranks) -> Path:
 
 def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
     """A row for each setting among the folder's runs, each against any baseline."""
-    paths, requests, left_out = runs_in(folder), {}, []
+    paths, runs, left_out = runs_in(folder), [], []
+    can_hold_all = len(paths) < _MOST_OPEN_FILES
     for path in paths:
         try:
-            run = open_run(
-                path, settings.checkpoint, settings, ranks, len(paths) < _MOST_OPEN_FILES
-            )
-            requests[path.name] = Request([run], settings)
+            runs.append(open_run(path, settings.checkpoint, settings, ranks, can_hold_all))
         except Outage:
             raise
         except UserError as error:
             log.warning(str(error))
             left_out.append(path.name)
+    requests = {run.directory.path.name: Request([run], settings) for run in without_repeats(runs)}
     outside = [Request(open_baseline(settings, ranks), settings)] if settings.baseline else []
     scored, singles = score_rows([*requests.values(), *outside], ranks, paired=False), []
     for name, each in zip([*requests, None], scored, strict=False):
@@ -84,6 +83,11 @@ def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
 
     rows = _by_setting(singles, folder.name)
     notes = [f"Some runs were not scored: {', '.join(sorted(left_out))}."] if left_out else []
+    if changed := changed_inputs([single.first.identity for single in singles]):
+        notes.append(
+            f"The {listing(changed)} changed between these runs, so their errors say nothing of "
+            "their settings."
+        )
     # A baseline among the sweep's own runs stands for their setting, which is then shown once.
     own = [n for n, row in enumerate(rows) if baseline and _digests(baseline) <= _digests(row)]
     if baseline and not own:
@@ -207,8 +211,8 @@ def _tuning(search: Search, variant: str, row: Row) -> Tuning:
             | {f"top{k}_error": ended.errors.get(k) for k in (1, 5)}
             | {"log_loss": ended.log_loss, "won": trial == winner}
         )
-    # A plan of version 1 lists only the last grid, so the folder may hold more.
-    known = {trial.name for own in search.plan.trials.values() for trial in own}
+    # Every trial in the folder counts, though the plan may not list them all.
+    known = {trial.name for trial in search.plan.all_trials}
     unlisted = [
         name
         for name, config in ended_runs(search.folder).items()
@@ -266,7 +270,7 @@ def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outlin
     for name, each in reversed(file.rows.items()):
         if file.stages[each.stage].kind == "train" and not each.predict:
             trained[each.stage] = name
-    logs = {trained[n]: statuses_in(study.folder / n) for n in stages if n in trained}
+    logs = {trained[name]: study.work(name).statuses() for name in stages if name in trained}
     return Outline(
         "study",
         f"The study {study.name}",
@@ -287,7 +291,7 @@ def _as_row(study: StagedStudy, name: str, row: Row | None, state: str) -> Row:
         "state": "not scored" if state == "finished" and not row else state,
     }
     stage, scoring = study.file.stages[own.stage], study.scoring(own.stage)
-    wanted = sum(len(grid.configs) for grid in scoring.models)
+    wanted = len(scoring.planned())
     models = (len(row.runs) if row else wanted) if scoring.as_ensemble else 1
     # A published figure is for so many models and crops, and stands beside no others.
     protocols = {(each.models, each.crops) for each in TABLE_2 if each.error == own.published}
@@ -338,7 +342,10 @@ def _cautions(study: StagedStudy, pairs: Sequence[Pair]) -> Iterator[str]:
         elif study.has_ended(name):
             yield from (f"In the stage {name}, {each}" for each in study.work(name).failures())
     for pair in pairs[1:]:
-        if pair.comparison["undertrained"]:
+        if pair.unlike_inputs:
+            unlike = listing(pair.unlike_inputs)
+            yield f"“{pair.name}” settles nothing, as its runs had other {unlike}."
+        elif pair.comparison["undertrained"]:
             yield f"“{pair.name}” settles nothing, as one of its models is undertrained."
     if any(row.published for row in study.file.rows.values()):
         yield _OUT_OF_REACH

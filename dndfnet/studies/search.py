@@ -4,6 +4,7 @@ The jobs of an array, eval.py and the status all work those out from the same fi
 """
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,15 +27,19 @@ PLAN_FILE = "sweep.json"
 class Trial(BaseModel):
     name: str  # of its folder
     settings: dict[str, Any]  # those that are tuned
-    digest: str  # of all its settings but the seed
     is_grown: bool = False  # added because a winner lay at an edge
+
+
+def stem_of(name: str) -> str:
+    """What the folders of one trial's seeds share."""
+    return re.sub(r"_seed-\d+$", "", name)
 
 
 class Plan(BaseModel):
     k: int  # the lowest top-k error wins
     seeds: list[int]  # the trials have the first
     growth: int  # the most trials that each variant may grow by
-    is_cut_short: bool = False  # by train.max_steps, so that an edge means nothing
+    max_steps: int | None = None  # if they are cut short, an edge means nothing
     variants: dict[str, dict[str, Any]]  # the settings that set each apart
     are_named: bool = False  # by the user, and not after those settings
     trials: dict[str, list[Trial]]  # of each variant
@@ -44,6 +49,10 @@ class Plan(BaseModel):
     holdout_sizes: list[int] | None = None
     holdout_fingerprint: str | None = None
     holdout_contents: str | None = None  # the samples' digests, in hex
+
+    @property
+    def all_trials(self) -> list[Trial]:
+        return [trial for trials in self.trials.values() for trial in trials]
 
 
 @dataclass(frozen=True)
@@ -68,10 +77,11 @@ class Search:
 
     @cached_property
     def outcomes(self) -> dict[str, Outcome | None]:
-        trials = (trial for own in self.plan.trials.values() for trial in own)
-        return {
-            each.name: Outcome.read(RunDir(self.folder / each.name), each.digest) for each in trials
-        }
+        """By the trials' names. One that has not ended has None."""
+        return {trial.name: self._outcome(trial.name) for trial in self.plan.all_trials}
+
+    def _outcome(self, name: str) -> Outcome | None:
+        return Outcome.read(RunDir(self.folder / name), self.plan.max_steps)
 
     def scored(self, variant: str) -> list[tuple[Trial, Outcome]]:
         """The trials that learnt, best first: by error, and then by log-loss."""
@@ -110,7 +120,7 @@ class Search:
         return sum(trial.is_grown for trial in next(iter(self.plan.trials.values())))
 
     def needs_to_grow(self) -> bool:
-        has_room = self.grown < self.plan.growth and not self.plan.is_cut_short
+        has_room = self.grown < self.plan.growth and not self.plan.max_steps
         can_grow = has_room and all(self.outcomes.values())
         return can_grow and not self.dead_variants() and any(map(self.open_edges, self.plan.trials))
 
@@ -119,11 +129,12 @@ class Search:
 
     def seeds(self, variant: str) -> dict[int, tuple[RunDir, Outcome | None]]:
         """The winner's runs. The winning trial is itself that of the first seed."""
-        (first, *others), winner = self.plan.seeds, self.winner(variant)
-        stem = winner.name.removesuffix(f"_seed-{first}")
-        names = {first: winner.name} | {seed: f"{stem}_seed-{seed}" for seed in others}
-        runs = {seed: RunDir(self.folder / name) for seed, name in names.items()}
-        return {seed: (run, Outcome.read(run, winner.digest)) for seed, run in runs.items()}
+        first, *others = self.plan.seeds
+        winner = self.winner(variant).name
+        names = {first: winner} | {seed: f"{stem_of(winner)}_seed-{seed}" for seed in others}
+        return {
+            seed: (RunDir(self.folder / name), self._outcome(name)) for seed, name in names.items()
+        }
 
     def is_finished(self) -> bool:
         return self.has_winners() and all(
@@ -187,9 +198,8 @@ class Search:
             return self.plan.holdout_sizes
         any_run = RunDir(self.folder / self.winner(next(iter(self.plan.trials))).name)
         checkpoint = newest_header(any_run.checkpoints)
-        return [self.plan.holdout_per_class] * len(
-            checkpoint.header["classes"] if checkpoint else "ab"
-        )
+        classes = len(checkpoint.header["classes"]) if checkpoint else 2
+        return [self.plan.holdout_per_class] * classes
 
 
 def refuse_a_sweep(path: Path) -> None:

@@ -1,33 +1,34 @@
 """A study with a file: from that, its command and the stages that have ended, each stage's work."""
 
-import logging
+import itertools
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dndfnet.config.cards import CARDS
+from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.overrides import CONF, parse
 from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, as_typed, flatten, is_operational
 from dndfnet.config.study import ONE_VALUE, Stage, StudyConfig, StudyFile
 from dndfnet.config.validation import checked
 from dndfnet.data.packs.reading import Pack, is_pack
 from dndfnet.errors import Outage, UserError
-from dndfnet.files import locked
+from dndfnet.files import locked, write_text
 from dndfnet.formats import read_stored, write_stored
 from dndfnet.launch.run_names import folder_name, label
-from dndfnet.launch.settings import STUDY_FILE, group_settings, run_config, scoring_of
+from dndfnet.launch.settings import STUDY_FILE, eval_config, group_settings, run_config, scoring_of
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.studies.fair import FairSweep
 from dndfnet.studies.grid import Grid
 from dndfnet.studies.steps import Packing, Scoring
 from dndfnet.studies.study import Study, Work
 from dndfnet.studies.study_file import aim_of, by_key, read_study_file, with_aimed_fields
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -88,20 +89,75 @@ class StagedStudy(Study):
         stage, folder = self.file.stages[name], self.folder / name
         if stage.kind == "score":
             return self.scoring(name)
+        if stage.kind == "train":
+            return self._grid(name)
         with of_stage(name):
             arguments = self._arguments(name)
             if stage.kind == "tune":
                 return self._once(FairSweep.of, "sweep=fair", *arguments, f"run_dir={folder}")
-            plain = self._plain(arguments)
-            if stage.kind == "pack":
-                return Packing(folder, plain, stage.gpus)
+            return Packing(folder, self._plain(arguments), stage.gpus)
+
+    def _grid(self, name: str) -> Grid:
+        """A run that several stages want is trained once, by the first of them."""
+        order = self.file.in_order()
+        of_twins = {twin: self._runs_of(twin) for twin in self._twins[name]}
+        configs, shared = [], []
+        for config in self._runs_of(name):
+            same = {name: config} | {
+                twin: other
+                for twin, others in of_twins.items()
+                for other in others
+                if _is_one_run(config, other)
+            }
+            first = min(same, key=order.index)
+            begun = (run for run in same.values() if of_twins and RunDir(run.run_dir).has_trained())
+            configs.append(next(begun, same[first]))
+            if first != name:
+                shared.append(configs[-1].run_dir)
+        return Grid(self.folder / name, configs, is_recorded=True, shared=shared)
+
+    def _runs_of(self, name: str) -> list[Config]:
+        """Of a stage that trains, each in the stage's own folder."""
+        stage, folder = self.file.stages[name], self.folder / name
+        with of_stage(name):
+            arguments = self._arguments(name)
+            seeds = self._seeds_of(name)
             if stage.tuned_by:
                 winners = self.pilot(stage.tuned_by).winners()
                 arguments += winners.get(self.variant(name), [])
-            seeds = [plain.seed + each for each in stage.seeds]
-            own = [[f"seed={n}", f"run_dir={folder}/{n}"] for n in seeds] or [[f"run_dir={folder}"]]
-            configs = [self._once(run_config, *arguments, *each) for each in own]
-            return Grid(folder, configs, is_recorded=True)
+            if not stage.seeds:
+                return [self._once(run_config, *arguments, f"run_dir={folder}")]
+            return [
+                self._once(run_config, *arguments, f"seed={seed}", f"run_dir={folder}/{seed}")
+                for seed in seeds
+            ]
+
+    def _seeds_of(self, name: str) -> list[int]:
+        first = self._plain(self._arguments(name)).seed
+        return [first + offset for offset in self.file.stages[name].seeds or [0]]
+
+    @cached_property
+    def _twins(self) -> dict[str, list[str]]:
+        """For each stage that trains, the others that may want some of the same runs."""
+        stages, plain, seeds = self.file.stages, {}, {}
+        for name in (name for name, stage in stages.items() if stage.kind == "train"):
+            with of_stage(name):
+                plain[name] = Identity(self._plain(self._arguments(name)))
+                seeds[name] = {*self._seeds_of(name)}
+        twins: dict[str, list[str]] = {name: [] for name in plain}
+        for one, other in itertools.combinations(plain, 2):
+            sources = {(stages[name].tuned_by, stages[name].reads) for name in (one, other)}
+            may_overlap = len(sources) == 1 and seeds[one] & seeds[other]
+            if may_overlap and plain[one].is_same_run(plain[other], apart_from={"seed"}):
+                twins[one].append(other)
+                twins[other].append(one)
+        return twins
+
+    def needs(self, name: str) -> list[str]:
+        """With the earlier stages that train some of its runs."""
+        order = self.file.in_order()
+        earlier = [twin for twin in self._twins.get(name, ()) if twin in order[: order.index(name)]]
+        return [*dict.fromkeys([*super().needs(name), *earlier])]
 
     def pilot(self, name: str) -> FairSweep:
         work = self.work(name)
@@ -134,6 +190,34 @@ class StagedStudy(Study):
             settings = scoring_of(first, "split=val", *shlex.split(self.file.scoring), *own)
         models = [each for each in grids if isinstance(each, Grid)]
         return Scoring(self.folder / name, models, settings, bool(stage.models) and stage.ensemble)
+
+    def scoring_of_a_run(self, name: str, config: Config) -> Scoring | None:
+        is_a_row = any(row.stage == name for row in self.file.rows.values())
+        if not is_a_row or self.file.stages[name].kind != "train":
+            return None
+        alone = Grid(self.folder / name, [config], is_recorded=True)
+        return None if alone.has_failed() else replace(self.scoring(name), models=[alone])
+
+    def report_settings(self, has_failures: bool) -> EvalConfig:
+        """It reports as far as its rows are known."""
+        return eval_config([])
+
+    @property
+    def is_planned(self) -> bool:
+        return True
+
+    @property
+    def estimates(self) -> dict[str, Any]:
+        return self.stored["estimates"]
+
+    def heading(self, name: str) -> str:
+        return f"\nStage {name}"
+
+    def leave_note(self, name: str, text: str) -> None:
+        write_text(self.note(name), f"{text}\n")
+
+    def is_done_with(self, name: str) -> bool:
+        return self.has_ended(name)
 
     def has_ended(self, name: str) -> bool:
         """Whatever was made from a stage is out of date as long as that stage is."""
@@ -205,6 +289,7 @@ class StagedStudy(Study):
             self.note(name).unlink(missing_ok=True)  # each gets another try
             if stage.kind == "tune" and self.pilot(name).search():
                 self.work(name).begin()  # its plan is what says whether it has ended
+            self.work(name).complete()
 
     def _keep_the_winners(self) -> None:
         """Another winner would put the costly runs that rest on this one out of date."""
@@ -219,6 +304,10 @@ class StagedStudy(Study):
                     f"already been trained in {', '.join(names)}. Nothing was changed. To search "
                     "further, move those stages' folders away, or choose another run_dir."
                 )
+
+    def assume_precision(self, has_tf32: bool) -> None:
+        if self.stored["tf32"] is None:
+            self.stored["tf32"] = has_tf32
 
     def settle_precision(self, has_tf32: bool) -> None:
         """The first job that trains decides for all, since only it knows the card."""
@@ -237,15 +326,21 @@ class StagedStudy(Study):
     def keys_reaching(self, name: str) -> list[str]:
         """As they were typed. One that is aimed at the stage comes last, and so wins."""
         stage, plain, aimed = self.file.stages[name], [], []
+        declared = self._declared_stages
         for typed in self.overrides:
             target, key = aim_of(typed)
             if target:
-                is_its = target == name or stage.is_more_seeds_of(self.file.stages[target])
+                is_its = target == name or declared[name].is_more_seeds_of(declared[target])
                 aimed += [typed] if is_its and key not in Stage.model_fields else []
             elif not (key.startswith("study.") or stage.models or self._keeps(stage, key)):
                 is_for_all = key in _FOR_EVERY_STAGE or is_operational(key)
                 plain += [typed] if is_for_all or not stage.published else []
         return plain + sorted(aimed, key=lambda typed: aim_of(typed)[0] == name)
+
+    @cached_property
+    def _declared_stages(self) -> dict[str, Stage]:
+        """As the file has them, before the command changes their seeds or their jobs."""
+        return checked(StudyFile, self.stored["file"]).stages
 
     def _keeps(self, stage: Stage, key: str) -> bool:
         """A stage cannot keep more classes than the study has."""
@@ -340,6 +435,14 @@ class StagedStudy(Study):
         if self.stored["tf32"] is not None:
             return self.stored["tf32"]
         return given.get("device") != "cpu" and bool(CARDS[self.settings.card or "a100"].tf32)
+
+
+def _is_one_run(first: Config, second: Config) -> bool:
+    is_scored_alike = first.data.val_root == second.data.val_root
+    ends_alike = first.train.max_steps == second.train.max_steps
+    if first.seed != second.seed or not (is_scored_alike and ends_alike):
+        return False
+    return Identity(first).is_same_run(Identity(second))
 
 
 def _shaping(given: dict[str, str]) -> dict[str, str]:

@@ -14,7 +14,6 @@ from dndfnet.runtime.journal import read_journal
 from dndfnet.runtime.status import Status, statuses_in
 from dndfnet.studies.budget import Budget, Cost, cost_key, spelt
 from dndfnet.studies.opening import open_study
-from dndfnet.studies.staged import StagedStudy
 from dndfnet.studies.study import Study
 
 _COLUMNS = ["", "State", "Step", "Time left", "GPU-hours", "Epoch", "Top-1 error", "Top-5 error"]
@@ -44,7 +43,7 @@ def _of_a_study(study: Study) -> Iterator[str]:
     rows, remarks = [], []
     for name in study.file.in_order():
         work, state = study.work(name), study.state(name)
-        runs = statuses_in(work.folder)
+        runs = work.statuses()
         is_one_run = [run.folder for run in runs] == [work.folder]
         if name:
             rows.append(_row(name, state, runs if is_one_run else [], study.spent(name) or None))
@@ -77,7 +76,7 @@ def _what_is_left(study: Study) -> Iterator[str]:
     spent, limit = study.spent(), study.settings.gpu_hours
     left = f" of {limit:g}, so {spelt(max(limit - spent, 0))} are left" if limit else ""
     yield f"Spent: {spelt(spent)} GPU-hours{left}."
-    if isinstance(study, StagedStudy) and (stored := study.stored["estimates"]):
+    if stored := study.estimates:
         budget = Budget(study, lambda name, config: Cost(*stored.get(cost_key(name, config), ())))
         if paid := budget.paid().keys() - budget.ended:
             basis = "the speed so far" if budget.is_measured else "the plan"

@@ -101,19 +101,22 @@ class Scoring(Work):
         return self.folder / "job-0.done"
 
     def planned(self) -> list[Planned]:
-        return [Planned(config) for grid in self.models for config in grid.configs]
+        """Each run once, though two of its stages may share one."""
+        by_folder = {config.run_dir: config for grid in self.models for config in grid.configs}
+        return [*map(Planned, by_folder.values())]
 
     def wanted(self, part: slice = WHOLE) -> list[Config]:
         return [] if self.has_ended() else [self.models[0].configs[0]]
 
     def has_ended(self) -> bool:
-        """The first version's mark is empty."""
+        """A mark that does not say what it was made from counts for any runs."""
         if not (self._mark.exists() and all(grid.has_ended() for grid in self.models)):
             return False
         return read_bytes(self._mark).decode() in ("", self._made_from())
 
     def checkpoints(self) -> list[Checkpoint]:
-        return [each for grid in self.models for each in grid.checkpoints()]
+        by_path = {found.path: found for grid in self.models for found in grid.checkpoints()}
+        return [*by_path.values()]
 
     def request(self, ranks: "Ranks") -> "Request":
         from dndfnet.evaluation.score_rows import Request

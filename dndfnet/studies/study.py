@@ -1,6 +1,7 @@
 """What the runner, the budget and the status ask of any study."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +9,17 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
 from dndfnet.config.study import Stage, StudyConfig, StudyFile
 from dndfnet.errors import FailedToLearn
 from dndfnet.runtime.journal import JOURNAL, read_journal
 from dndfnet.runtime.outcome import record_outcome
-from dndfnet.runtime.status import state_in
+from dndfnet.runtime.status import Status, state_in, statuses_in
 
 if TYPE_CHECKING:
     from dndfnet.runtime.distributed import Ranks
+    from dndfnet.studies.steps import Scoring
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,7 @@ class Work(ABC):
 
     @abstractmethod
     def planned(self) -> list[Planned]:
-        """All that it has taken and will take."""
+        """The work that it has done and will do."""
 
     @abstractmethod
     def wanted(self, part: slice = WHOLE) -> list[Config]:
@@ -48,12 +51,32 @@ class Work(ABC):
     def has_ended(self) -> bool:
         pass
 
+    def runs(self) -> list[Config]:
+        """The settings of its runs, or of like ones where those are not known yet."""
+        return [planned.config for planned in self.planned()]
+
+    def listed(self) -> list[Config]:
+        """The runs that are known before any has been trained."""
+        return self.runs()
+
+    def statuses(self) -> list[Status]:
+        """Of its runs that have begun."""
+        return statuses_in(self.folder)
+
+    def winners(self) -> dict[str, list[str]]:
+        """If it is a search that has ended, the overrides that it chose for each variant."""
+        return {}
+
+    def report_settings(self) -> EvalConfig | None:
+        """If it is a study by itself, how to write the report that it now owes, if any."""
+        return None
+
     def failures(self) -> list[str]:
         """The runs that did not learn, if any of its results rests on them."""
         return []
 
     def has_failed(self) -> bool:
-        """So that nothing can be made from it."""
+        """Whether so few runs learnt that nothing can be made from it."""
         return False
 
     def check(self) -> None:  # noqa: B027
@@ -61,6 +84,12 @@ class Work(ABC):
 
     def begin(self) -> None:
         self.check()
+
+    def check_before(self, config: Config) -> None:  # noqa: B027
+        """Refuse to go on with this run, if its data is no longer that of the others."""
+
+    def complete(self) -> None:  # noqa: B027
+        """Write whatever a kill has kept its finished runs from recording."""
 
     def perform(self, config: Config, ranks: "Ranks", stop: Event) -> bool:
         """False if it was stopped. That a run does not learn is an outcome, and not a fault."""
@@ -79,6 +108,8 @@ class Work(ABC):
 
 @dataclass(frozen=True)
 class Study(ABC):
+    """What is said here holds for a sweep. A study with a file differs wherever it overrides."""
+
     folder: Path
     file: StudyFile
     settings: StudyConfig
@@ -93,10 +124,53 @@ class Study(ABC):
         return self.configs(self.file.in_order()[0])[0]
 
     def configs(self, name: str) -> list[Config]:
-        return [each.config for each in self.work(name).planned()]
+        return self.work(name).runs()
+
+    def needs(self, name: str) -> list[str]:
+        """The stages whose jobs must end before this stage's begin."""
+        return self.file.stages[name].needs
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether its plan must fit before it begins."""
+        return bool(self.settings.gpu_hours or self.settings.card)
+
+    @property
+    def estimates(self) -> dict[str, Any]:
+        """The planner's, as they were stored when it began."""
+        return {}
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse any mistake in its settings, without reading the data."""
 
     def begin(self, estimates: dict[str, Any]) -> None:  # noqa: B027
         """Check all its stages, and only then write to the folder."""
+
+    def assume_precision(self, has_tf32: bool) -> None:  # noqa: B027
+        """Go by this process's device, unless the study has decided already."""
+
+    def settle_precision(self, has_tf32: bool) -> None:  # noqa: B027
+        """Decide by this job's device for all its jobs, unless another has."""
+
+    def is_done_with(self, name: str) -> bool:
+        """Whether the runner may skip the stage. A sweep's command may add to one that ended."""
+        return False
+
+    def heading(self, name: str) -> str:
+        """What the log says before a stage's first run."""
+        return ""
+
+    def scoring_of_a_run(self, name: str, config: Config) -> "Scoring | None":
+        """How a run is scored as soon as it has been trained, if it is."""
+        return None
+
+    @abstractmethod
+    def report_settings(self, has_failures: bool) -> EvalConfig | None:
+        """How to write the report that the training command owes, if it owes one."""
+
+    def is_cut_short(self, name: str) -> bool:
+        """Whether the command has asked to stop the stage before it can name winners."""
+        return False
 
     def obstacle(self, name: str) -> str | None:
         """Why nothing may follow this stage, though it has ended."""
@@ -107,20 +181,20 @@ class Study(ABC):
 
     def gpus(self, name: str) -> int:
         """Of one job, on whole nodes. A stage that has use for several takes all that it may."""
-        own, most, a_node = (
-            self.file.stages[name].gpus,
-            self.settings.gpus,
-            self.settings.gpus_per_node,
-        )
-        if own <= 1:
-            return own
+        wanted, most = self.file.stages[name].gpus, self.settings.gpus
+        a_node = self.settings.gpus_per_node
+        if wanted <= 1:
+            return wanted
         if most:
-            return most - most % a_node if most > a_node else most
-        return own + -own % a_node if own > a_node else own
+            return most if most <= a_node else most // a_node * a_node
+        return wanted if wanted <= a_node else math.ceil(wanted / a_node) * a_node
 
     def note(self, name: str) -> Path:
         """It says why the stage last failed, or was not paid for."""
         return self.folder / "logs" / f"{name}.txt"
+
+    def leave_note(self, name: str, text: str) -> None:  # noqa: B027
+        """A sweep leaves none, as its own job prints the reason."""
 
     def state(self, name: str) -> str:
         """waiting, running, stopped, finished, failed, or halted for the reason in its note."""
@@ -129,14 +203,17 @@ class Study(ABC):
         states = {*map(state_in, self._journals(name))}
         if "running" in states:
             return "running"
-        return "halted" if self.note(name).exists() else "stopped" if states else "waiting"
+        if self.note(name).exists():
+            return "halted"
+        return "stopped" if states else "waiting"
 
     def spent(self, *names: str) -> float:
         """GPU-hours, of these stages or of all that the folder has."""
-        return sum(each["gpu_hours"] for name in names or ["*"] for each in self._journals(name))
+        journals = [journal for name in names or ["*"] for journal in self._journals(name)]
+        return sum(journal["gpu_hours"] for journal in journals)
 
     def _journals(self, name: str) -> list[dict[str, Any]]:
-        patterns = (str(Path(name, *below, JOURNAL)) for below in ((), ("*",)))
+        patterns = str(Path(name, JOURNAL)), str(Path(name, "*", JOURNAL))
         files = (file for pattern in patterns for file in self.folder.glob(pattern))
         return [*filter(None, (read_journal(file.parent) for file in files))]
 
@@ -149,19 +226,20 @@ class Sweep(Study):
 
     @classmethod
     def of(cls, work: Work, settings: StudyConfig) -> "Sweep":
-        return cls(
-            work.folder,
-            StudyFile.model_construct(stages={"": Stage.model_validate({})}, rows={}),
-            settings,
-            work,
-        )
+        file = StudyFile.model_construct(stages={"": Stage.model_validate({})}, rows={})
+        return cls(work.folder, file, settings, work)
 
     def work(self, name: str = "") -> Work:
         return self.only
 
+    def report_settings(self, has_failures: bool) -> EvalConfig | None:
+        """After a failure there is none, as it would be the report of an earlier command."""
+        return None if has_failures else self.only.report_settings()
+
 
 def names_of(stages: Sequence[str]) -> str:
-    """For a message."""
+    """The subject of a message about these stages."""
     if not any(stages):
         return "The sweep"
-    return f"The stage{'s' * (len(stages) > 1)} {' and '.join(stages)}"
+    noun = "stages" if len(stages) > 1 else "stage"
+    return f"The {noun} {' and '.join(stages)}"

@@ -67,7 +67,7 @@ def submit(
                 raise UserError(obstacle)
             if name in budget.paid().keys() - budget.ended:
                 script = [f"{scripts}/stage.sh", str(study.folder), name, str(stage.jobs)]
-                waits = ["afterok", *stage.needs]
+                waits = ["afterok", *study.needs(name)]
                 queue.ensure(
                     name, _tasks(study, name), waits, planner.resources(name, budget), script
                 )

@@ -2,85 +2,137 @@
 
 import itertools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dndfnet.config.overrides import parse
-from dndfnet.config.run import Config, is_operational
+from dndfnet.config.run import Config
 from dndfnet.config.study import ONE_VALUE
 from dndfnet.errors import UserError
 from dndfnet.launch.run_names import folder_name
-from dndfnet.runtime.outcome import digest_of
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir, runs_in
-from dndfnet.studies.grid import MAX_RUNS, TOO_MANY, placed, with_values
-from dndfnet.studies.search import Plan, Search, Trial
+from dndfnet.studies.grid import MAX_RUNS, TOO_MANY, Combination, placed, with_values
+from dndfnet.studies.search import Plan, Search, Trial, stem_of
 from dndfnet.studies.variants import Variants
 
-Trials = dict[str, list[Config]]  # of each variant
+_OF_THE_HARDWARE = {"precision", "train.micro_batch_size"}
+
+
+@dataclass(frozen=True)
+class VariantTrials:
+    """The trials of one variant, and how it gets a further one."""
+
+    variants: Variants
+    name: str
+    configs: list[Config]
+
+    @property
+    def folders(self) -> list[str]:
+        return [Path(config.run_dir).name for config in self.configs]
+
+    def with_trial(self, config: Config) -> "VariantTrials":
+        return replace(self, configs=[*self.configs, config])
+
+    def as_planned(self, grown: set[str]) -> list[Trial]:
+        """`grown` has the stems of the trials that were added for an edge, under any seed."""
+        tuned, trials = self._tuned_keys(), []
+        for folder, config in zip(self.folders, self.configs, strict=True):
+            values = config.result_settings()
+            settings = {key: values[key] for key in tuned}
+            trials.append(Trial(name=folder, settings=settings, is_grown=stem_of(folder) in grown))
+        return trials
+
+    def beyond_the_edge(self, search: Search) -> Config | None:
+        """A trial past the edge at which the winner lies. None if there is no such value."""
+        winner = self.configs[self.folders.index(search.winner(self.name).name)]
+        for key, edge in search.open_edges(self.name).items():
+            tried = {self._settings(config).get(key, 0) for config in self.configs} - {None, 0}
+            last, *inner = sorted(tried, reverse=edge == "highest")
+            factor = self.variants.settings.ratio ** (1 if edge == "highest" else -1)
+            if inner and key != winner.rate_key:  # whose gaps may have been filled
+                factor = last / inner[0]
+            with suppress(UserError):  # it may be past what the setting allows
+                return self._new_trial(winner, key, float(f"{last * factor:.3g}"))
+        return None
+
+    def in_the_widest_gap(self) -> Config:
+        """A trial of a new rate, with those of the other settings that have had the fewest."""
+        key = self.configs[0].rate_key
+        groups = defaultdict(list)
+        for config in self.configs:
+            groups[repr(self._settings(config) | {key: None})].append(config)
+        group = min(groups.values(), key=len)
+        rates = sorted(self._settings(config)[key] for config in group)
+        above_the_only = rates[0], rates[0] * self.variants.settings.ratio**2
+        gaps = [*itertools.pairwise(rates)] or [above_the_only]
+        low, high = max(gaps, key=lambda gap: gap[1] / gap[0])
+        rounded = (float(f"{math.sqrt(low * high):.{digits}g}") for digits in range(3, 18))
+        return self._new_trial(group[0], key, next(rate for rate in rounded if low < rate < high))
+
+    def _new_trial(self, like: Config, key: str, value: float) -> Config:
+        settings = self._settings(like) | {key: value}
+        keys = [*self._tuned_keys(), key]
+        if self.variants.are_named:
+            labels = [self.name]
+        else:
+            labels, keys = [], [*self.variants.values[self.name], *keys]
+        labels += [f"{key}-{settings[key]}" for key in dict.fromkeys(keys) if key in settings]
+        return _changed(like, settings, folder_name([*labels, f"seed-{like.seed}"]))
+
+    def _tuned_keys(self) -> list[str]:
+        values = defaultdict(set)
+        for config in self.configs:
+            for key, value in self._settings(config).items():
+                values[key].add(repr(value))
+        return [key for key in values if len(values[key]) > 1]
+
+    def _settings(self, config: Config) -> dict[str, Any]:
+        return _of_a_trial(self.variants, config)
+
+
+Trials = dict[str, VariantTrials]
 
 
 def trials_of(variants: Variants, holdout: Mapping[str, Any]) -> Trials:
     """The same lists before and after training starts, so that the jobs of an array agree."""
     folder = Path(variants.config.run_dir)
-    begun = ended_runs(folder)  # first, since another job saves its plan before any trial
-    stored = Search.open(folder) if begun else None
-    for name, values in stored.plan.variants.items() if stored else ():
-        if stored and variants.values.get(name) != values:
-            raise UserError(
-                f"The sweep in {folder} has {stored.subject(name)} as a side, which this command "
-                "leaves out or changes. A sweep can only gain sides, so choose another run_dir."
-            )
-    width = next((config.backbone.inputs for config in begun.values()), None)
-    given = parse([f"{key}={value}" for key, value in holdout.items()], ())
-    trials = {}
-    for variant, asked in variants.grids.items():
-        asked = [
-            replace(c, fixed=c.fixed + given, config=with_values(c.config, holdout)) for c in asked
-        ]
-        grid = [config.for_vectors(width) for config in placed(asked)]
-        by_settings: dict[str, Config] = {}
-        for config in _earlier(variant, grid[0], begun, stored.plan if stored else None):
-            by_settings.setdefault(repr(_tunable(config)), config)
-        by_folder = {config.run_dir: config for config in by_settings.values()}
-        # Where a folder holds other settings than the grid's, training refuses it.
-        by_folder |= {c.run_dir: c for c in grid if repr(_tunable(c)) not in by_settings}
-        trials[variant] = list(by_folder.values())
-    most = max(map(len, trials.values()))
+    ended = ended_runs(folder)  # first, since another job saves its plan before any trial
+    search = Search.open(folder) if ended else None
+    if search:
+        _require_its_sides(variants, search)
+    width = next((config.backbone.inputs for config in ended.values()), None)
+    trials: Trials = {}
+    taken: set[str] = set()  # folders, by the variants so far
+    for name, asked in variants.grids.items():
+        grid = [config.for_vectors(width) for config in placed(_with_holdout(asked, holdout))]
+        earlier = _earlier(variants, name, grid[0], ended, search.plan if search else None)
+        configs = _joined(variants, [old for old in earlier if old.run_dir not in taken], grid)
+        taken |= {config.run_dir for config in configs}
+        trials[name] = VariantTrials(variants, name, configs)
+
+    most = max(len(of_a_variant.configs) for of_a_variant in trials.values())
     if most * len(trials) > MAX_RUNS:
         raise UserError(f"{TOO_MANY} The earlier trials in {folder} count too.")
-    for variant, own in trials.items():
-        while len(own) < most:
-            own.append(_in_the_widest_gap(variants, variant, own))
+    for name in trials:
+        while len(trials[name].configs) < most:
+            trials[name] = trials[name].with_trial(trials[name].in_the_widest_gap())
     return trials
 
 
-def one_more_each(variants: Variants, trials: Trials, search: Search) -> Trials | None:
+def one_more_each(trials: Trials, search: Search) -> Trials | None:
     """Beyond the edge at which a winner lies, and for the others in a gap. None if none can."""
-    beyond = {name: _beyond_the_edge(variants, name, own, search) for name, own in trials.items()}
+    beyond = {name: so_far.beyond_the_edge(search) for name, so_far in trials.items()}
     if not any(beyond.values()):
         return None
     return {
-        name: [*own, beyond[name] or _in_the_widest_gap(variants, name, own)]
-        for name, own in trials.items()
+        name: so_far.with_trial(beyond[name] or so_far.in_the_widest_gap())
+        for name, so_far in trials.items()
     }
-
-
-def as_planned(configs: Sequence[Config], grown: set[str]) -> list[Trial]:
-    tuned = _tuned_keys(configs)
-    return [
-        Trial(
-            name=(name := Path(config.run_dir).name),
-            settings={key: config.result_settings()[key] for key in tuned},
-            digest=digest_of(config),
-            is_grown=name in grown,
-        )
-        for config in configs
-    ]
 
 
 def ended_runs(folder: Path) -> dict[str, Config]:
@@ -94,86 +146,77 @@ def ended_runs(folder: Path) -> dict[str, Config]:
     return found
 
 
-def _tuned_keys(trials: Sequence[Config]) -> list[str]:
-    values = defaultdict(set)
-    for key, value in (item for config in trials for item in _tunable(config).items()):
-        values[key].add(repr(value))
-    return [key for key in values if len(values[key]) > 1]
+def _of_a_trial(variants: Variants, config: Config) -> dict[str, Any]:
+    """Its identity's settings. Another seed makes no other trial, nor does unlisted hardware."""
+    left_out = {"seed", *ONE_VALUE, *(_OF_THE_HARDWARE - variants.listed_keys)}
+    return {key: value for key, value in Identity(config).settings.items() if key not in left_out}
 
 
-def _tunable(config: Config) -> dict[str, Any]:
-    """Another seed, precision or micro-batch does not make another try."""
-    left_out = {"seed", "precision", "train.micro_batch_size", *ONE_VALUE}
-    settings = config.effective().items()
-    return {key: value for key, value in settings if not (key in left_out or is_operational(key))}
+def _require_its_sides(variants: Variants, search: Search) -> None:
+    for name, values in search.plan.variants.items():
+        if variants.values.get(name) != values:
+            raise UserError(
+                f"The sweep in {search.folder} has {search.subject(name)} as a side, which this "
+                "command leaves out or changes. A sweep can only gain sides, so choose another "
+                "run_dir."
+            )
+
+
+def _with_holdout(grid: Sequence[Combination], holdout: Mapping[str, Any]) -> list[Combination]:
+    given = parse([f"{key}={value}" for key, value in holdout.items()], ())
+    return [
+        replace(trial, fixed=trial.fixed + given, config=with_values(trial.config, holdout))
+        for trial in grid
+    ]
+
+
+def _joined(variants: Variants, earlier: list[Config], grid: list[Config]) -> list[Config]:
+    """The earlier trials, and then those of the grid that are new."""
+    by_settings: dict[str, Config] = {}
+    for config in earlier:
+        by_settings.setdefault(repr(_of_a_trial(variants, config)), config)
+    by_folder = {config.run_dir: config for config in by_settings.values()}
+    for config in grid:
+        # Where a folder holds other settings than the grid's, training refuses it.
+        if repr(_of_a_trial(variants, config)) not in by_settings:
+            by_folder[config.run_dir] = config
+    return [*by_folder.values()]
 
 
 def _earlier(
-    variant: str, usual: Config, begun: Mapping[str, Config], plan: Plan | None
+    variants: Variants, variant: str, usual: Config, ended: Mapping[str, Config], plan: Plan | None
 ) -> Iterator[Config]:
-    """With the seed of `usual`. The plan also knows those that were removed."""
-    planned = {each.name: each for each in plan.trials.get(variant, ())} if plan else {}
+    """The variant's trials from earlier commands, with the seed of `usual`."""
+    planned = {trial.name: trial for trial in plan.trials.get(variant, ())} if plan else {}
     unplanned = []
     if not plan or all(values == {"head": name} for name, values in plan.variants.items()):
-        # A head's trials can be told without a plan, and the first version lists only the last.
-        unplanned = [n for n in begun.keys() - planned if begun[n].head == usual.head == variant]
-    for name in [*planned, *sorted(unplanned, key=lambda n: (begun[n].seed != usual.seed, n))]:
-        if name in begun:
-            settings, seed = _tunable(begun[name]), begun[name].seed
-        else:
+        # A head's trials can be told without the plan, which may not list them all.
+        unplanned = [n for n in ended.keys() - planned if ended[n].head == usual.head == variant]
+    unplanned.sort(key=lambda name: (ended[name].seed != usual.seed, name))
+    for name in [*planned, *unplanned]:
+        if name in ended:
+            settings, seed = _of_a_trial(variants, ended[name]), ended[name].seed
+        else:  # it has not ended, or was removed
             assert plan
-            settings, seed = planned[name].settings, plan.seeds[0]
-            # A plan of version 1 has null for a setting that is without effect.
-            rest = _changed(usual, {k: v for k, v in settings.items() if v is not None}, name)
-            settings = {k: v for k, v in settings.items() if k not in rest.idle_keys()}
-        if seed != usual.seed:
-            name = re.sub(r"_seed-\d+$", "", name) + f"_seed-{usual.seed}"
-        yield _changed(usual, settings, name)
+            settings, seed = _that_act(planned[name], usual), plan.seeds[0]
+        hardware = _OF_THE_HARDWARE & variants.values[variant].keys() & settings.keys()
+        if any(settings[key] != variants.values[variant][key] for key in hardware):
+            continue  # the folder holds another side's trial
+        folder = name if seed == usual.seed else f"{stem_of(name)}_seed-{usual.seed}"
+        yield _changed(usual, settings, folder)
 
 
-def _beyond_the_edge(
-    variants: Variants, variant: str, trials: Sequence[Config], search: Search
-) -> Config | None:
-    winner = next(c for c in trials if Path(c.run_dir).name == search.winner(variant).name)
-    for key, edge in search.open_edges(variant).items():
-        tried = {_tunable(config).get(key) for config in trials} - {None, 0}
-        last, *inner = sorted(tried, reverse=edge == "highest")  # type: ignore[type-var]
-        step = variants.settings.ratio ** (1 if edge == "highest" else -1)
-        if inner and key != winner.rate_key:  # whose gaps may have been filled
-            step = last / inner[0]  # type: ignore[operator]
-        with suppress(UserError):  # it may be past what the setting allows
-            return _new_trial(variants, variant, trials, winner, key, float(f"{last * step:.3g}"))  # type: ignore[operator]
-    return None
-
-
-def _in_the_widest_gap(variants: Variants, variant: str, trials: Sequence[Config]) -> Config:
-    """A rate, for those of the other settings that have had the fewest."""
-    key, groups = trials[0].rate_key, defaultdict(list)
-    for config in trials:
-        groups[repr(_tunable(config) | {key: None})].append(config)
-    group = min(groups.values(), key=len)
-    rates = sorted(_tunable(config)[key] for config in group)
-    gaps = [*itertools.pairwise(rates)] or [(rates[0], rates[0] * variants.settings.ratio**2)]
-    low, high = max(gaps, key=lambda gap: gap[1] / gap[0])
-    rounded = (float(f"{math.sqrt(low * high):.{digits}g}") for digits in range(3, 18))
-    rate = next(rate for rate in rounded if low < rate < high)
-    return _new_trial(variants, variant, trials, group[0], key, rate)
-
-
-def _new_trial(
-    variants: Variants, variant: str, trials: Sequence[Config], like: Config, key: str, value: float
-) -> Config:
-    settings = _tunable(like) | {key: value}
-    named = [*([] if variants.are_named else variants.values[variant]), *_tuned_keys(trials), key]
-    labels = [f"{each}-{settings[each]}" for each in dict.fromkeys(named) if each in settings]
-    name = folder_name([*[variant] * variants.are_named, *labels, f"seed-{like.seed}"])
-    return _changed(like, settings, name)
+def _that_act(trial: Trial, usual: Config) -> dict[str, Any]:
+    """A plan may have null for a tuned setting that is without effect in this trial."""
+    known = {key: value for key, value in trial.settings.items() if value is not None}
+    idle = _changed(usual, known, trial.name).idle_keys()
+    return {key: value for key, value in trial.settings.items() if key not in idle}
 
 
 def _changed(config: Config, settings: Mapping[str, Any], name: str) -> Config:
-    own = config.result_settings()
-    changed = {key: value for key, value in settings.items() if own[key] != value}
+    """With these settings, in the sweep's folder of that name."""
+    before = config.result_settings()
+    changed = {key: value for key, value in settings.items() if before[key] != value}
     given = {*getattr(config, "overridden", ()), *changed}
-    return with_values(
-        config, changed | {"run_dir": str(Path(config.run_dir).with_name(name))}, given
-    )
+    run_dir = str(Path(config.run_dir).with_name(name))
+    return with_values(config, changed | {"run_dir": run_dir}, given)

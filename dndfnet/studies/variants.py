@@ -16,6 +16,7 @@ from dndfnet.config.study import ONE_VALUE, FairConfig
 from dndfnet.errors import UserError
 from dndfnet.launch.run_names import folder_name
 from dndfnet.launch.settings import group_settings, with_inherited
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.studies.grid import (
     MAX_RUNS,
@@ -31,6 +32,10 @@ from dndfnet.studies.search import Search
 
 _USUAL_HEADS = ["forest", "softmax"]  # the last is the control of a variant that is given alone
 _NAMED = "sweep.variants."
+_NO_EFFECT = (
+    "whatever sets them apart has no effect here, given the head and the other settings. Compare "
+    "a setting that has one."
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Variants:
     values: dict[str, dict[str, Any]]
     are_named: bool
     grids: dict[str, list[Combination]]
+    listed_keys: set[str]  # of the settings that are tuned, or that set a variant apart
 
     @classmethod
     def of(cls, arguments: Sequence[str]) -> "Variants":
@@ -101,7 +107,17 @@ class Variants:
         }
         sets_growth = any(str(each).lstrip("+").startswith("sweep.growth=") for each in arguments)
         values = {name: each.values for name, each in variants.items()}
-        return cls(settings, sets_growth, seeds, values, bool(named), grids)
+        listed = {key for each in variants.values() for key in (*each.values, *each.axes)}
+        return cls(settings, sets_growth, seeds, values, bool(named), grids, listed)
+
+    def require_different(self, width: int | None) -> None:
+        """Refuses two variants that have the same runs. `width` is the data's, if it is vectors."""
+        by_runs: dict[frozenset[str], str] = {}
+        for name, grid in self.grids.items():
+            identities = [Identity(trial.config.for_vectors(width)) for trial in grid]
+            runs = frozenset(repr(identity.settings) for identity in identities)
+            if (twin := by_runs.setdefault(runs, name)) != name:
+                raise UserError(f"The sides {twin} and {name} are one run: {_NO_EFFECT}")
 
     @property
     def config(self) -> Config:
@@ -163,6 +179,8 @@ def _cells(fixed: list[Override], axes: Axes, compared: Sequence[str] | None) ->
     sides = {"head": heads} | {key: axes[key] for key in compared if key != "head"}
     others = [each for each in fixed if each.key_or_group != "head"]
     cells = distinct(others, combinations(sides))
+    if len(cells) == 1 and (listed := [key for key in compared if key != "head"]):
+        raise UserError(f"The sides of {' and '.join(listed)} are one run: {_NO_EFFECT}")
     if len(cells) == 1:
         cells = distinct(others, combinations(sides | {"head": [*heads, "head=softmax"]}))
     if len(cells) == 1:

@@ -13,7 +13,7 @@ from dndfnet.data.splits import Dataset, held_out_split
 from dndfnet.errors import UserError
 from dndfnet.evaluation.unseen import seen_among, without_seen
 from dndfnet.files import PARTIAL_SUFFIX
-from dndfnet.inference.origin import Origin
+from dndfnet.inference.origin import Origin, identity_of
 from dndfnet.inference.saved_run import SavedRun, is_weights_file, stored_tensors
 from dndfnet.models.network import Network
 from dndfnet.models.weights_file import load_backbone
@@ -22,7 +22,7 @@ from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.metrics_log import read_metrics
 from dndfnet.runtime.outcome import keep_scored_checkpoint
 from dndfnet.runtime.run_dir import RunDir
-from dndfnet.training.run_state import run_state
+from dndfnet.runtime.run_state import run_state
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def checkpoint_to_continue(config: Config, images: Dataset) -> tuple[Checkpoint 
     """None for a run that starts from step 0; and whether it is finished. Writes nothing."""
     run = RunDir(config.run_dir)
     checkpoint = newest_sound_checkpoint(run.checkpoints)
-    found = run_state(config, images, checkpoint=checkpoint)
+    found = run_state(identity_of(config, images), checkpoint=checkpoint)
     found.require("adjusted", "schedule", "max_steps", "start")
     if checkpoint is None and run.eval.exists():
         raise UserError(
@@ -63,6 +63,8 @@ def checkpoint_to_continue(config: Config, images: Dataset) -> tuple[Checkpoint 
 
 def clear_the_way(run: RunDir, checkpoint: Checkpoint | None) -> None:
     """Remove half-written files, and set damaged checkpoints aside so that pruning ignores them."""
+    if checkpoint is None:  # whatever a study recorded here was of another run
+        run.outcome_file.unlink(missing_ok=True)
     keep_scored_checkpoint(run)
     for partial in run.checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
         partial.unlink()
@@ -84,7 +86,7 @@ def origin_and_unseen(
 
     def find() -> tuple[Origin, np.ndarray]:
         origin = last and Origin.read(SavedRun(RunDir(config.run_dir), last))
-        origin = origin or Origin.of(images, config.data, config)
+        origin = origin or Origin.of(images, config)
         return origin, seen_among(held_out, origin, config)
 
     origin, seen = ranks.on_first(find)

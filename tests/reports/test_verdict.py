@@ -78,10 +78,16 @@ def test_the_forest_can_be_the_undertrained_one_and_its_log_need_not_say_so(trai
 
 def test_a_loser_that_has_fitted_its_samples_does_lose(train):
     few = train("head=softmax", "data.train_per_class=1", "train.epochs=60")
-    found = dndfnet.evaluate(train(), f"baseline={few}")
-    assert "the forest beats the softmax" in found["verdict"]
-    assert "besides the head, in train.epochs and data.train_per_class" in cautions(found)
-    assert "the softmax loses to" in dndfnet.evaluate(few, f"baseline={train()}")["verdict"]
+    whole = train("head=softmax")
+    assert (
+        "All beats Few" in dndfnet.evaluate(whole, f"baseline={few}", "names=[All,Few]")["verdict"]
+    )
+    found = dndfnet.evaluate(few, f"baseline={whole}", "names=[Few,All]")
+    assert "Few loses to All" in found["verdict"]
+
+    of_heads = dndfnet.evaluate(train(), f"baseline={few}")
+    assert "settles nothing" in of_heads["verdict"]
+    assert "besides the head, in train.epochs and data.train_per_class" in cautions(of_heads)
 
 
 def test_ensembles_and_the_means_of_their_runs_get_an_answer_each(train):
@@ -113,7 +119,7 @@ def test_ensembles_and_the_means_of_their_runs_get_an_answer_each(train):
 def test_several_rivals_share_one_sentence(train):
     settings = EvalConfig.model_validate(EvalConfig.defaults() | {"wandb": {}})
     few = "head=softmax", "data.train_per_class=1", "train.epochs=60"
-    paths = train(), train(*few), train(*SLOW_SOFTMAX), train()
+    paths = train("head=softmax"), train(*few), train(*SLOW_SOFTMAX), train("head=softmax")
     with join_ranks("cpu", 1) as ranks:
         requests = [Request([open_run(path, None, settings, ranks)], settings) for path in paths]
         rows = [with_training_errors(row, ranks) for row in score_rows(requests, ranks, True)]

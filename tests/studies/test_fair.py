@@ -21,7 +21,8 @@ from dndfnet.data.splits import open_dataset
 from dndfnet.errors import FailedToLearn
 from dndfnet.evaluation.results import Result
 from dndfnet.evaluation.statistics import over_seeds
-from dndfnet.runtime.outcome import Outcome, digest_of, record_outcome
+from dndfnet.formats import write_stored
+from dndfnet.runtime.outcome import Outcome, record_outcome
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.studies import grid as sweeps
 from dndfnet.studies.opening import listed_runs, study_of
@@ -140,7 +141,7 @@ def as_version_1(folder):
     for path in [folder / "sweep.json", *folder.glob("*/trial.json")]:
         stored = json.loads(path.read_text()) | {"format_version": 1}
         later = {"step", "weights", "lowest_errors", "variants", "growth", "holdout_sizes"}
-        later |= {"holdout_fingerprint", "holdout_contents"}
+        later |= {"holdout_fingerprint", "holdout_contents", "max_steps", "epochs", "is_whole"}
         path.write_text(json.dumps({key: stored[key] for key in stored.keys() - later}))
     for path in folder.glob("*/checkpoints/trial.npz"):
         path.unlink()
@@ -230,11 +231,10 @@ def test_the_hold_out_is_a_share_of_each_class(tmp_path, sizes, held):
 def test_a_rate_is_found_when_the_higher_ones_diverge(tmp_path, losses, found):
     trials = []
     for power, loss in enumerate(losses):
-        trials.append(Trial(name=str(power), settings={"h.lr_multiplier": 3**power}, digest=""))
+        trials.append(Trial(name=str(power), settings={"h.lr_multiplier": 3**power}))
         ended = {"errors": {1: loss}, "log_loss": loss} if loss else {"failure": "diverged"}
-        stored = Outcome(digest="", **ended).model_dump() | {"format_version": 2}
-        (tmp_path / str(power)).mkdir()
-        (tmp_path / f"{power}/trial.json").write_text(json.dumps(stored))
+        outcome = Outcome(epochs=1, is_whole=bool(loss), **ended)
+        write_stored("outcome", tmp_path / f"{power}/trial.json", outcome.model_dump())
     rest = {"k": 1, "seeds": [0], "growth": 0, "holdout_per_class": 1, "fingerprint": ""}
     plan = Plan(variants={"h": {}}, trials={"h": trials}, **rest)
     assert Search(tmp_path, plan).has_found_the_rate("h", "h.lr_multiplier") == found
@@ -256,9 +256,9 @@ def test_a_sweep_that_is_too_large_is_refused_before_its_runs_are_composed(axes)
 
 
 def test_settings_that_were_added_since_leave_a_released_trial_finished():
-    outcomes = [*REPOSITORY.glob("tests/release/second/runs/fair*/*/trial.json")]
-    stored = [json.loads(path.read_text())["digest"] for path in outcomes]
-    assert len(stored) == 2 and stored == [digest_of(config_of(path.parent)) for path in outcomes]
+    (folder,) = REPOSITORY.glob("tests/release/second/runs/fair*")
+    ended = {name for name, outcome in Search.open(folder).outcomes.items() if outcome}
+    assert len(ended) == 2 and ended == {path.parent.name for path in folder.glob("*/trial.json")}
 
 
 def test_tuning_the_number_of_trees_names_the_confound(tmp_path):
@@ -505,8 +505,23 @@ def test_an_ablation_is_tuned_cell_by_cell_and_says_how(tmp_path):
     assert all(each in caption for each in ("Top-1 error", "over 2 seeds", "in 2 trials"))
 
 
-def test_named_variants_that_are_the_same_are_not_told_apart(tmp_path):
-    twins = "sweep.variants.one=", "sweep.variants.two='head=forest forest.depth=4'"
+@pytest.mark.parametrize(
+    "twins",
+    [
+        ["sweep.variants.one=", "sweep.variants.two='head=forest forest.depth=4'"],
+        ["sweep.variants.one=", "sweep.variants.two=forest.fit_when=before"],
+        ["sweep.variants.one=", "sweep.variants.two=network.star_links=false"],  # on vectors
+        ["head=forest", "forest.fit_when=before,after"],
+    ],
+)
+def test_sides_that_are_one_run_are_refused(tmp_path, twins):
+    sweep = [*FAIR, write_vectors(tmp_path / "x.npz"), *twins, f"run_dir={tmp_path / 's'}"]
+    assert "are one run" in refusal("train", *sweep)
+    assert not (tmp_path / "s").exists()
+
+
+def test_named_variants_that_hardly_differ_are_not_told_apart(tmp_path):
+    twins = "sweep.variants.one=", "sweep.variants.two='head=forest forest.floor=0.00011'"
     sweep = [*FAIR, write_vectors(tmp_path / "x.npz", **vector_arrays(separation=1)), *twins]
     sweep += ["sweep.rates=2", "sweep.seeds=2", "train.epochs=2", f"run_dir={tmp_path / 's'}"]
     succeed("train", *sweep, "evaluate=true")

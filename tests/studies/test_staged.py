@@ -12,6 +12,7 @@ import torch
 
 import dndfnet
 from dndfnet.errors import UserError
+from dndfnet.formats import write_stored
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.studies.plan import Planner
@@ -348,10 +349,10 @@ def test_the_gate_stops_only_a_forest_that_is_behind_in_both_errors(
     """The errors are made up, as a real decay takes hundreds of steps."""
     trials = {}
     for head, (top1, top5) in {"forest": forest, "softmax": softmax}.items():
-        trials[head] = [Trial(name=head, settings={}, digest="")]
-        stored = {"digest": "", "errors": {1: top1, 5: top5}, "lowest_errors": {1: 1, 5: 0}}
-        (tmp_path / head).mkdir()
-        (tmp_path / head / "trial.json").write_text(json.dumps(stored | {"format_version": 2}))
+        trials[head] = [Trial(name=head, settings={})]
+        stored = {"errors": {1: top1, 5: top5}, "lowest_errors": {1: 1, 5: 0}}
+        stored |= {"epochs": 1, "is_whole": True}
+        write_stored("outcome", tmp_path / head / "trial.json", stored)
     plan = Plan(
         k=5,
         seeds=[0],
