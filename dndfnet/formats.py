@@ -5,6 +5,7 @@ A file is upgraded in memory as it is read, so the rest of dndfnet knows only to
 
 import io
 import json
+import shlex
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from dndfnet.files import read_bytes, write_json
 
 Stored = dict[str, Any]
 
+ANY_BASE = ""  # in a study's `bases`, the name of one whose name was not recorded
 _MISSING_OR_DAMAGED = FileNotFoundError, NotADirectoryError, LookupError, TypeError, ValueError
 
 VERSIONS = {
@@ -33,7 +35,7 @@ VERSIONS = {
     "report": 1,  # report.json and tables.json
     "export": 2,
     "sweep": 4,
-    "study": 2,
+    "study": 3,
     "trials": 1,  # trials.jsonl, which is only read
     "pack": 1,
     # These are caches. One of another version is made again.
@@ -85,6 +87,26 @@ def with_former_settings(stored: Mapping[str, Any]) -> Stored:
         group, _, name = key.rpartition(".")
         (settings[group] if group else settings).setdefault(name, value)
     return settings
+
+
+def with_given_keys(start: Stored) -> Stored:
+    """A start in provenance.json. The first releases kept only its command line."""
+    if "given" in start:
+        return start
+    given = set()
+    for argument in shlex.split(start["command"]):
+        key, is_an_override, value = argument.lstrip("+~").partition("=")
+        if is_an_override:
+            given.add(f"{key}={value}" if key in ("cluster", "data") else key)
+    if not given & {"experiment", "run_dir"}:  # a program in Python, which may have given these
+        given |= {"precision", "train.epochs", "train.micro_batch_size"}
+    return start | {"given": sorted(given)}
+
+
+def with_former_presets(presets: Stored) -> Stored:
+    """A study's record of an experiment, with the settings that its release did not have."""
+    is_whole = "experiment" in presets
+    return FORMER_SETTINGS | presets if is_whole else presets
 
 
 class FormerIdentity(NamedTuple):
@@ -144,18 +166,61 @@ def _sweep_with_variants(plan: Stored, _path: Path) -> Stored:
     return plan | {"variants": {head: {"head": head} for head in plan["trials"]}, "growth": 0}
 
 
+# experiment=paper in the last release whose studies did not record their presets.
+_PAPER_OF_THE_FIRST_STUDIES = """
+    experiment: paper
+    head: forest
+    precision: float32
+    data: {image_size: 100, train_crop: resize, eval_crop: resize, interpolation: bilinear,
+      flip: false, as_viewed: false}
+    backbone: {name: googlenet, batch_norm: false, taps: 3, embedding: true}
+    network: {star_links: true, side_layers: true, normalize_features: false,
+      standardize_features: true, dropout: [0.7, 0.7, 0.4], loss_weights: [0.3, 0.3, 1.0],
+      predict: mean}
+    forest: {trees: 10, depth: 15, split_inputs: 500, inputs_per: node, init_scale: 0.3,
+      lr_multiplier: 3.0, level_gain: 2.0, reference_trees: 10, trees_per_step: one,
+      catch_up_steps: 3, catch_up_turns: 10, initial_leaves: uniform, leaf_schedule: batch,
+      leaf_iterations: 20, fit_from: last, scouts: 8, floor: 1.0e-5}
+    softmax: {lr_multiplier: 1.0, label_smoothing: 0.0}
+    train: {epochs: 1000, batch_size: 100000, micro_batch_size: 50, optimizer: sgd, lr: 0.05,
+      momentum: 0.9, weight_decay: 2.0e-4, decay_biases: false, warmup_epochs: 20.0,
+      schedule: cosine, clip_norm: 5.0}
+"""
+
+
 def _study_with_presets(study: Stored, _path: Path) -> Stored:
-    """It did not record its presets, so these are the values in which today's differ."""
-    warm_ups = {"paper": 20, "modern": 5, "mnist": 0.5, "finetune": 0.5}
+    """It did not record its presets. Of all but `paper`, these are the values that have changed."""
+    warm_ups = {"modern": 5, "mnist": 0.5, "finetune": 0.5}
     warm_ups |= dict.fromkeys(["demo", "tiny", "probe", "letter"], 1)
     presets: Stored = {
         name: {"train.warmup_epochs": epochs, "forest.fit_when": "before"}
         for name, epochs in warm_ups.items()
     }
-    presets["paper"] |= {"forest.max_norm": None, "forest.floor": 1e-5}
-    presets["paper"] |= {"train.statistics_samples": None}
+    presets["paper"] = {}
+    for name, value in yaml.safe_load(_PAPER_OF_THE_FIRST_STUDIES).items():
+        if isinstance(value, dict):
+            presets["paper"] |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            presets["paper"][name] = value
     file = study["file"] | {"settings": f"sweep.growth=0 {study['file']['settings']}"}
     return study | {"file": file, "presets": presets, "tf32": False, "estimates": {}}
+
+
+def _study_with_bases(study: Stored, _path: Path) -> Stored:
+    """It kept only its whole file, which now stands for whichever of ours that was built on.
+
+    A pilot's winners outranked its overrides, and go on doing so.
+    """
+    base = deepcopy(study["file"])
+    stages = base["stages"]
+    forest = stages.get("forest")
+    for name in ("control", "seeds"):  # like the forest again, so that an edit of it reaches them
+        stage = stages.get(name)
+        if forest and stage and stage["settings"].startswith(forest["settings"]):
+            differing = {key: value for key, value in stage.items() if forest[key] != value}
+            further = stage["settings"].removeprefix(forest["settings"]).strip()
+            stages[name] = differing | {"like": "forest", "settings": further}
+    return study | {"bases": {ANY_BASE: base}, "former_overrides": study["overrides"]}
 
 
 def _json_in(path: Path) -> Any:
@@ -183,6 +248,7 @@ _UPGRADES: dict[tuple[str, int], Callable[[Stored, Path], Stored]] = {
     ("sweep", 2): _sweep_with_variants,
     ("sweep", 3): _sweep_with_max_steps,
     ("study", 1): _study_with_presets,
+    ("study", 2): _study_with_bases,
 }
 
 

@@ -2,21 +2,23 @@
 
 import difflib
 import json
+import math
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from datetime import datetime
-from functools import lru_cache
+from fractions import Fraction
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from hydra.types import RunMode
@@ -25,13 +27,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dndfnet import outages
 from dndfnet.config.base import Settings
+from dndfnet.config.precedence import Layer, Layers, Source
 from dndfnet.config.run import Config, flatten
 from dndfnet.errors import UserError, counted
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when it is installed, and beside it in a clone.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.with_name("conf")
+MAX_SWEPT = 1000  # runs
 _GROUPS = ("experiment", "cluster", "data")
+CHOOSING_PRESETS = (*_GROUPS, "config_dir")
 _PYTHONS_NULL = "None"  # as f-strings and wandb's agents write it
 
 
@@ -54,7 +59,7 @@ def take_own(arguments: Sequence[str], keys: Collection[str]) -> tuple[dict[str,
 
 def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override]:
     """The last override of each key. A path needs no quotes for Hydra, whatever it holds."""
-    parser = OverridesParser.create()
+    parser = _parser()
     overrides: dict[str, Override] = {}
     for argument in without_flags(arguments):
         if not isinstance(argument, str) or "=" not in argument:
@@ -82,6 +87,25 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
     return list(overrides.values())
 
 
+@cache
+def _parser() -> OverridesParser:
+    parser = OverridesParser.create()
+    parser.functions.functions["range"] = _range
+    return parser
+
+
+def _range(start: float, stop: float | None = None, step: float = 1) -> ChoiceSweep:
+    """Hydra's own gathers rounding errors as it counts, and `sort` reverses it to other values."""
+    if stop is None:
+        start, stop = 0, start
+    if not step:
+        return ChoiceSweep(list=[])
+    kind = int if all(isinstance(number, int) for number in (start, stop, step)) else float
+    first, end, stride = (Fraction(str(number)) for number in (start, stop, step))
+    count = min(math.ceil((end - first) / stride), MAX_SWEPT + 1)  # one too many is refused too
+    return ChoiceSweep(list=[kind(first + number * stride) for number in range(count)])
+
+
 def swept_values(override: Override, overrides: Sequence[Override]) -> Iterator[str]:
     """In one order for every rank and every task of an array."""
     sweep: Any = override.value()
@@ -98,29 +122,36 @@ def choices(group: str, config_dir: str | None) -> list[str]:
 
 
 def composed(
-    kind: type[Settings], overrides: Sequence[Override], path_keys: Collection[str] = ()
+    kind: type[Settings],
+    overrides: Sequence[Override],
+    path_keys: Collection[str] = (),
+    further: Sequence[Layer] = (),
 ) -> dict[str, Any]:
-    """The defaults, then a run's presets, then the overrides. Paths are made absolute."""
-    groups, defaults = _GROUPS if kind is Config else (), kind.defaults()
-    config_dir, known = _config_dir(overrides), [*flatten(defaults)]
-    overrides = [each for each in overrides if not groups or each.key_or_group != "config_dir"]
+    """The defaults, a run's presets, and then the overrides and any `further` layers.
+
+    Interpolations are worked out, and paths are made absolute.
+    """
+    groups = _GROUPS if kind is Config else ()
+    values = deepcopy(kind.defaults())
+    config_dir, known = _config_dir(overrides), [*flatten(values)]
+    if groups:
+        overrides = [override for override in overrides if override.key_or_group != "config_dir"]
     for override in overrides:
         _require_known(override, known, groups, config_dir)
-    chosen = {each.key_or_group: each.value() for each in overrides if each.key_or_group in groups}
+    command: dict[str, Any] = {override.key_or_group: override.value() for override in overrides}
+    chosen = {group: command.pop(group) for group in groups if group in command}
     try:
-        values = deepcopy(defaults)
         if groups:
             presets = tuple(f"{group}={name}" for group, name in chosen.items())
             _merge(values, _presets(presets, config_dir, outages.commands if config_dir else 0))
             values["experiment"] = chosen.get("experiment", values["experiment"])
-        for override in overrides:
-            if override.key_or_group not in groups:
-                assign(values, override.key_or_group, override.value())
+        for key, value in Layers([*further, Layer(Source.COMMAND, command)]).values().items():
+            assign(values, key, value)
         _merge(values, _resolved(_interpolated(values), (*os.environ.items(),), outages.commands))
     except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
         lines = str(error.__cause__ or error).splitlines()
-        if key := getattr(error, "full_key", None):
-            lines = [f"Cannot work out {key}:", lines[0]]
+        if full_key := getattr(error, "full_key", None):
+            lines = [f"Cannot work out {full_key}:", lines[0]]
         raise UserError(" ".join(lines[:4])) from error
     for key, value in flatten(values).items():
         if key in path_keys and value is not None:
@@ -177,22 +208,16 @@ def _resolved(values: str, environment: tuple[tuple[str, str], ...], _command: i
     return OmegaConf.to_container(OmegaConf.create(json.loads(values)), resolve=True)
 
 
-class Layer(NamedTuple):
-    """The values that were written in one place, by dotted key."""
-
-    values: dict[str, Any]
-    is_the_users: bool
-
-
-def layers(overrides: Sequence[Override]) -> list[Layer]:
-    """A run's defaults, its presets' files and its command. The later ones win."""
-    chosen = tuple(f"{o.key_or_group}={o.value()}" for o in overrides if o.key_or_group in _GROUPS)
+def layers(overrides: Sequence[Override], further: Sequence[Layer] = ()) -> Layers:
+    """Where each of the values that `composed` gives for a run was written."""
+    command = {override.key_or_group: override.value() for override in overrides}
+    chosen = tuple(f"{group}={command[group]}" for group in _GROUPS if group in command)
     if config_dir := _config_dir(overrides):
         files = _files(chosen, config_dir, outages.commands)
     else:  # ours can pass for one
-        files = [Layer(flatten(_presets(chosen, None, 0)), False)]
-    command = {each.key_or_group: each.value() for each in overrides}
-    return [Layer(flatten(Config.defaults()), False), *files, Layer(command, True)]
+        files = [Layer(Source.PRESET, flatten(_presets(chosen, None, 0)))]
+    defaults = Layer(Source.DEFAULT, flatten(Config.defaults()))
+    return Layers([defaults, *files, *further, Layer(Source.COMMAND, command)])
 
 
 @lru_cache
@@ -224,7 +249,7 @@ def _files(chosen: tuple[str, ...], config_dir: str, _command: int) -> list[Laye
                     "run_dir=DIR, or --multirun with the values to sweep."
                 )
             _require_no_group_is_a_value(values, file)
-            found.append(Layer(values, file != CONF / name))
+            found.append(Layer(Source.PRESET, values, is_a_recipe=file != CONF / name))
     return found
 
 

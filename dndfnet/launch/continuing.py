@@ -5,14 +5,14 @@ those that the command gives, and those of the run's earlier commands that it le
 """
 
 import os
-import shlex
 from collections.abc import Iterable, Set
 from typing import Any, cast
 
+from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
 from dndfnet.config.overrides import CONF
-from dndfnet.config.run import ADJUSTABLE, Config, flatten, is_operational
+from dndfnet.config.run import Config, flatten, is_operational
 from dndfnet.errors import UserError
 from dndfnet.runtime.run_dir import RunDir
 
@@ -21,10 +21,18 @@ _VARIABLES = {f"wandb.{key}": f"WANDB_{key.upper()}" for key in ("mode", "projec
 _KEPT = {"checkpoint.keep_every_epochs", "data.skip_suffixes"}
 
 
-def overridden_keys(arguments: Iterable[str]) -> set[str]:
-    """The keys that the arguments override. A choice of preset stays whole, as in cluster=gpu."""
-    pairs = (argument.lstrip("+~").partition("=") for argument in arguments if "=" in argument)
-    return {f"{key}={value}" if key in ("cluster", "data") else key for key, _, value in pairs}
+def keys_of(overrides: Iterable[Override]) -> set[str]:
+    """The keys that they override. A choice of preset stays whole, as in cluster=gpu."""
+    keys = set()
+    for override in overrides:
+        key = override.key_or_group
+        keys.add(f"{key}={override.value()}" if key in ("cluster", "data") else key)
+    return keys
+
+
+def given_to(run: RunDir) -> set[str]:
+    """The keys that its commands have overridden since step 0, as `keys_of` gives them."""
+    return {key for start in run.starts() for key in start["given"]}
 
 
 def inherited(run: RunDir, experiment: str, given: Set[str]) -> dict[str, Any]:
@@ -37,31 +45,32 @@ def inherited(run: RunDir, experiment: str, given: Set[str]) -> dict[str, Any]:
                 "the sweep's command."
             )
         return {}
-    own = flatten(run.read_config().model_dump(mode="json"))
+    stored = flatten(run.read_config().model_dump(mode="json"))
     if names_only_the_run:
         # train.max_steps ended one job, and not the run.
         left_out = {"train.max_steps", *given, *_set_by_presets(given)}
         left_out |= {key for key, variable in _VARIABLES.items() if variable in os.environ}
-    elif own["experiment"] == experiment and run.has_trained():
-        earlier = _given_to(run)
+    elif stored["experiment"] == experiment and run.has_trained():
+        earlier = given_to(run)
         left_out = {*given, *earlier, *_set_by_presets(given ^ earlier)}
-        left_out = (left_out | set(filter(is_operational, own))) - (_KEPT - given)
+        left_out |= set(filter(is_operational, stored))
+        left_out -= _KEPT - given
     else:
         return {}
-    return {key: value for key, value in own.items() if key not in left_out}
+    return {key: value for key, value in stored.items() if key not in left_out}
 
 
-def _given_to(run: RunDir) -> set[str]:
-    keys: set[str] = set()
-    for start in run.read_provenance()["starts"]:
-        if not start["step"]:
-            keys.clear()
-        if "given" in start:
-            keys.update(start["given"])
-        else:  # the first releases kept only the command line, which in Python has no overrides
-            typed = overridden_keys(shlex.split(start["command"]))
-            keys |= typed if typed & {"experiment", "run_dir"} else typed | ADJUSTABLE
-    return keys
+def presets_in(run: RunDir, given: Set[str], chosen: Set[str]) -> dict[str, Any]:
+    """The run's values that were not `given` to it, for a command that has `chosen` its presets."""
+    stored = flatten(run.read_config().model_dump(mode="json"))
+    lists = {key.rpartition(".")[0] for key in given}  # of which a place was given
+    left_out = {*given, *lists, *_set_by_presets(given ^ chosen), *filter(is_operational, stored)}
+    left_out -= _KEPT - given
+    values = {key: value for key, value in stored.items() if key not in left_out}
+    starts = run.starts()
+    if starts and "train.epochs" not in starts[0]["given"]:  # it may have been extended since
+        values["train.epochs"] = run.lengths()[0]
+    return values
 
 
 def _set_by_presets(given: Iterable[str]) -> set[str]:

@@ -14,14 +14,15 @@ from pydantic import create_model
 from dndfnet.config import evaluation
 from dndfnet.config.base import Settings
 from dndfnet.config.evaluation import EvalConfig
-from dndfnet.config.overrides import Layer, assign, composed, layers, parse, take_own
+from dndfnet.config.overrides import assign, composed, layers, parse, take_own
+from dndfnet.config.precedence import Layer, begun_with
 from dndfnet.config.registry import head_settings
 from dndfnet.config.run import PATH_KEYS, Config, as_typed, flatten
-from dndfnet.config.training import USUAL_RATES
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
-from dndfnet.launch.continuing import inherited, overridden_keys
+from dndfnet.launch.continuing import inherited, keys_of
 from dndfnet.launch.run_names import default_folders, difference_from, next_free_folder
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import OverriddenConfig, RunDir
 
 log = logging.getLogger(__name__)
@@ -66,10 +67,10 @@ def _holder(kind: type[Settings], group: str) -> type[Settings]:
     return create_model(group, __base__=Settings, **fields)
 
 
-def run_config(arguments: Sequence[str]) -> Config:
+def run_config(arguments: Sequence[str], *further: Layer) -> Config:
     """The settings of one training run."""
     overrides = parse(arguments, PATH_KEYS)
-    values = run_values(overrides)
+    values = run_values(overrides, *further)
     if values["run_dir"]:
         return with_inherited(values, overrides)
     return _in_default_folder(values, overrides)
@@ -105,17 +106,18 @@ def scoring_of(config: Config, *overrides: str) -> EvalConfig:
     return settings.model_copy(update=own)
 
 
-def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
+def run_values(overrides: Sequence[Override], *further: Layer) -> dict[str, Any]:
     """Composed first and interpreted afterwards, so that a recipe and a command mean the same."""
-    values, written = composed(Config, overrides, PATH_KEYS), layers(overrides)
+    values = composed(Config, overrides, PATH_KEYS, further)
+    written = layers(overrides, further)
     head_settings(str(values["head"]))
     if isinstance(file := values["data"]["classes"], str):
         values["data"]["classes"] = _classes_in(Path(file).expanduser())
     if str(values["backbone"]["name"]).startswith("local-dir:"):
         values["backbone"]["relative_to"] = str(Path.cwd())
-    if (optimizer := values["train"]["optimizer"]) != _optimizer_of_the_rate(written):
-        values["train"]["lr"] = USUAL_RATES.get(str(optimizer), values["train"]["lr"])
-    given = {key for layer in written if layer.is_the_users for key in layer.values}
+    if rate := written.derived_rate(str(values["train"]["optimizer"])):
+        values["train"]["lr"] = rate
+    given = written.given_keys()
     if _are_vectors(values["data"]) and not given & _OF_SCALING:  # they may come at any scale
         values["network"] |= {"normalize_features": False, "standardize_features": True}
     is_chosen = "wandb.mode" in given or "WANDB_MODE" in os.environ
@@ -126,24 +128,14 @@ def run_values(overrides: Sequence[Override]) -> dict[str, Any]:
     return values
 
 
-def _optimizer_of_the_rate(written: Sequence[Layer]) -> Any:
-    """The one that was in force where train.lr was last written. It suits no other."""
-    in_force = of_the_rate = None
-    for layer in written:
-        in_force = layer.values.get("train.optimizer", in_force)
-        if "train.lr" in layer.values:
-            of_the_rate = in_force
-    return of_the_rate
-
-
 def name_ignored(arguments: Sequence[str], configs: Sequence[Config]) -> None:
     """The command's overrides that have no effect on any of these runs."""
     ignored = set.intersection(*(config.ignored_keys() for config in configs))
     given = dict.fromkeys(each.partition("=")[0].lstrip("+") for each in arguments)
     if keys := [key for key in given if key in ignored]:
+        verb = "have" if len(keys) > 1 else "has"
         log.warning(
-            f"{' and '.join(keys)} {'have' if keys[1:] else 'has'} no effect here, given the head "
-            "and the other settings."
+            f"{' and '.join(keys)} {verb} no effect here, given the head and the other settings."
         )
 
 
@@ -169,7 +161,8 @@ def _classes_in(file: Path) -> list[str]:
 
 
 def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Config:
-    given = overridden_keys(f"{each.key_or_group}={each.value()}" for each in overrides)
+    """The checked settings. A run that has begun is its own `Source.BEGUN_WITH`."""
+    given = keys_of(overrides)
     start = values["init_from"] or values["backbone"]["init_from"]
     if start and "backbone.embedding" not in given:  # it decides what the weights are called
         from dndfnet.inference.saved_run import SavedRun
@@ -177,18 +170,25 @@ def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Con
         if parent := SavedRun.glance(str(start)):
             values["backbone"]["embedding"] = parent.config.backbone.embedding
     presets = flatten(values)
-    own = inherited(RunDir(values["run_dir"]), values["experiment"], given)
-    for key, value in own.items():
+    kept = inherited(RunDir(values["run_dir"]), values["experiment"], given)
+    for key, value in kept.items():
         assign(values, key, value)
     if isinstance(values["planned"], list | tuple):
         values["planned"] = [key for key in values["planned"] if key not in given]
     config = checked(OverriddenConfig, values | {"overridden": sorted(given)})
-    shaping = config.result_settings().keys() & config.effective().keys()
-    shaping -= {key for key in shaping if config.backbone.inputs and key.startswith("backbone.")}
-    kept = [f"{k}={as_typed(v)}" for k, v in own.items() if k in shaping and presets.get(k, v) != v]
-    if kept and "experiment" in given:
-        log.warning(
-            f"{config.run_dir} keeps its own {' '.join(kept)}. For the values that the experiment "
-            "has now, give a new run_dir."
-        )
+    if "experiment" in given:
+        _name_what_it_keeps(config, begun_with(kept, presets))
     return config
+
+
+def _name_what_it_keeps(config: Config, kept: dict[str, Any]) -> None:
+    settings = Identity(config).settings
+    acting = [key for key in kept if key in settings]
+    if config.backbone.inputs:  # vectors have no backbone, whatever the experiment says
+        acting = [key for key in acting if not key.startswith("backbone.")]
+    if acting:
+        values = " ".join(f"{key}={as_typed(kept[key])}" for key in acting)
+        log.warning(
+            f"{config.run_dir} keeps its own {values}. For the values that the experiment has now, "
+            "give a new run_dir."
+        )

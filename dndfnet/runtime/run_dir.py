@@ -16,7 +16,7 @@ from dndfnet.config.data import DataConfig
 from dndfnet.config.run import Config
 from dndfnet.errors import Outage, RunIsBusy, UserError
 from dndfnet.files import locked, read_bytes, write_text
-from dndfnet.formats import read_stored, stamp, upgraded, write_stored
+from dndfnet.formats import read_stored, stamp, upgraded, with_given_keys, write_stored
 
 log = logging.getLogger(__name__)
 
@@ -87,12 +87,19 @@ class RunDir:
                 return uuid.uuid5(uuid.NAMESPACE_URL, f"{stored} {self.path.resolve()}").hex[:12]
         return stored
 
+    def starts(self) -> list[dict[str, Any]]:
+        """What each command recorded, since the run last began at step 0."""
+        starts: list[dict[str, Any]] = []
+        for start in self.read_provenance()["starts"]:
+            if not start["step"]:
+                starts.clear()
+            starts.append(with_given_keys(start))
+        return starts
+
     def lengths(self) -> list[int]:
         """Each train.epochs that the run has been given, from the one that it began with."""
-        lengths: list[int] = []
-        for start in self.read_provenance()["starts"]:
-            lengths = [*(lengths if start["step"] else []), start["settings"]["train.epochs"]]
-        return [*lengths, self.read_config().train.epochs]
+        earlier = [start["settings"]["train.epochs"] for start in self.starts()]
+        return [*earlier, self.read_config().train.epochs]
 
     def record_start(self, config: Config, start: Mapping[str, Any]) -> None:
         provenance = self.read_provenance()

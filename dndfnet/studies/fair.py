@@ -1,7 +1,7 @@
 """`sweep=fair`: equally many trials of each variant on a hold-out, and then the winners' seeds."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from dndfnet.files import locked
 from dndfnet.launch.settings import scoring_of
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.studies.grid import require_as_wanted
+from dndfnet.studies.presets import KeptPresets
 from dndfnet.studies.search import Plan, Search, Trial, stem_of
 from dndfnet.studies.study import WHOLE, Planned, Work
 from dndfnet.studies.trials import Trials, ended_runs, one_more_each, trials_of
@@ -37,8 +38,9 @@ class FairSweep(Work):
     _announced: bool = False
 
     @classmethod
-    def of(cls, arguments: Sequence[str]) -> "FairSweep":
-        variants = Variants.of(arguments)
+    def of(cls, arguments: Sequence[str], presets: Mapping[str, Any] | None = None) -> "FairSweep":
+        """A study gives the `presets` that it began with, where those have changed since."""
+        variants = Variants.of(arguments, KeptPresets(presets))
         return cls(Path(variants.config.run_dir), variants)
 
     @property

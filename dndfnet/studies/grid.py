@@ -9,10 +9,11 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from dndfnet.config.overrides import assign, parse, swept_values
+from dndfnet.config.overrides import MAX_SWEPT, assign, parse, swept_values
+from dndfnet.config.precedence import Layer, Source
 from dndfnet.config.run import PATH_KEYS, Config
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
@@ -24,12 +25,13 @@ from dndfnet.runtime.outcome import Outcome, record_outcome
 from dndfnet.runtime.run_dir import OverriddenConfig, RunDir, runs_in
 from dndfnet.runtime.run_state import Kind, RunState, run_state
 from dndfnet.runtime.status import Status, statuses_in
+from dndfnet.studies.presets import KeptPresets
 from dndfnet.studies.study import WHOLE, Planned, Work
 
 if TYPE_CHECKING:
     from dndfnet.runtime.distributed import Ranks
 
-MAX_RUNS = 1000
+MAX_RUNS = MAX_SWEPT
 TOO_MANY = f"A sweep can have at most {MAX_RUNS} runs. List fewer values."
 
 Axes = dict[str, list[str]]  # for each swept key, one override a value
@@ -49,7 +51,7 @@ class Grid(Work):
     @classmethod
     def of(cls, arguments: Sequence[str]) -> "Grid":
         fixed, axes = fixed_and_swept(arguments)
-        found = distinct(fixed, combinations(axes))
+        found = distinct(fixed, combinations(axes), presets=KeptPresets())
         return cls(Path(found[0].config.run_dir), placed(found))
 
     @classmethod
@@ -186,7 +188,7 @@ def _axis(override: Override, fixed: list[Override]) -> list[str]:
     if len(values) > MAX_RUNS:
         raise UserError(TOO_MANY)
     if not values:
-        hint = " A range leaves out its end." if isinstance(override.value(), RangeSweep) else ""
+        hint = " A range leaves out its end." if "range(" in str(override.input_line) else ""
         raise UserError(f"{override.input_line} has no values.{hint}")
     return [f"{override.get_key_element()}={value}" for value in values]
 
@@ -202,12 +204,13 @@ class Combination:
 
     def names(self) -> tuple[str, str, str]:
         """For its folder: without the idle settings, with them, and with data.root in full."""
-        idle, start = self.config.idle_keys(), [self.prefix] * bool(self.prefix)
-        short = folder_name(
-            [*start, *(label(o) for o in self.chosen if o.key_or_group not in idle)]
-        )
+        idle = self.config.idle_keys()
+        start = [self.prefix] if self.prefix else []
+        acting = [override for override in self.chosen if override.key_or_group not in idle]
+        in_full = [f"{override.key_or_group}-{override.value()}" for override in self.chosen]
+        short = folder_name([*start, *map(label, acting)])
         usual = folder_name([*start, *map(label, self.chosen)])
-        full = folder_name([*start, *(f"{o.key_or_group}-{o.value()}" for o in self.chosen)])
+        full = folder_name([*start, *in_full])
         return short or usual, usual, full
 
     def holds(self, name: str) -> bool | None:
@@ -224,25 +227,28 @@ class Combination:
 def distinct(
     fixed: list[Override],
     choices: Iterable[Sequence[str]],
+    *,
     kind: str = "sweep",
-    own: Sequence[Override] = (),
+    unnamed: Sequence[Override] = (),
     prefix: str = "",
+    presets: KeptPresets | None = None,
 ) -> list[Combination]:
     """The first of each set of combinations that differ only in settings without effect.
 
-    The `own` overrides name no folder. The `prefix` stands for them.
+    The `unnamed` overrides are in no folder's name, where the `prefix` stands for them.
     """
     found: dict[str, Combination] = {}
     for choice in choices:
         chosen = parse(choice, PATH_KEYS)
-        values = run_values([*fixed, *own, *chosen])
-        values["run_dir"] = values["run_dir"] or default_run_dir(
-            f"{kind}_{values['experiment']}", fixed
-        )
-        config = checked(Config, values)
+        overrides = [*fixed, *unnamed, *chosen]
+        values = run_values(overrides)
+        folder = values["run_dir"] or default_run_dir(f"{kind}_{values['experiment']}", fixed)
+        if presets and (kept := presets.values(folder, overrides)):
+            values = run_values(overrides, Layer(Source.BEGUN_WITH, kept))
+        config = checked(Config, values | {"run_dir": folder})
         # A grid may also list how or where its runs are carried out, which no identity holds.
         run = repr(config.effective())
-        found.setdefault(run, Combination([*fixed, *own], chosen, config, prefix))
+        found.setdefault(run, Combination([*fixed, *unnamed], chosen, config, prefix))
     return list(found.values())
 
 
@@ -255,17 +261,20 @@ def with_values(config: Config, values: Mapping[str, Any], given: Iterable[str] 
 
 
 def placed(grid: Sequence[Combination]) -> list[Config]:
-    # A sweep that was begun with other axes, or by an earlier release, may have a longer name.
-    held = [next(filter(each.holds, each.names()), None) for each in grid]
-    wanted = [name or each.names()[0] for name, each in zip(held, grid, strict=True)]
-    claims = Counter(zip((each.config.run_dir for each in grid), wanted, strict=True))
+    """Gives each combination its folder, and what a run that has begun there keeps."""
+    # A sweep that was begun with other axes may have the run under a longer name.
+    begun = [next(filter(run.holds, run.names()), None) for run in grid]
+    wanted = [name or run.names()[0] for name, run in zip(begun, grid, strict=True)]
+    claims = Counter(zip((run.config.run_dir for run in grid), wanted, strict=True))
     configs: dict[str, Config] = {}
-    for each, own, name in zip(grid, held, wanted, strict=True):
-        folder = each.config.run_dir
-        is_anothers = claims[folder, name] > 1 or each.holds(name) is False
-        run_dir = str(Path(folder, own or (each.names()[-1] if is_anothers else name)))
+    for run, has_begun, name in zip(grid, begun, wanted, strict=True):
+        folder = run.config.run_dir
+        is_anothers = claims[folder, name] > 1 or run.holds(name) is False
+        if is_anothers and not has_begun:
+            name = run.names()[-1]
+        run_dir = str(Path(folder, name))
         if run_dir in configs:
             raise UserError(f"Two runs of this sweep would share {run_dir}. Give another run_dir.")
-        values = each.config.model_dump(mode="json") | {"run_dir": run_dir}
-        configs[run_dir] = with_inherited(values, each.fixed + each.chosen)
+        values = run.config.model_dump(mode="json") | {"run_dir": run_dir}
+        configs[run_dir] = with_inherited(values, run.fixed + run.chosen)
     return list(configs.values())

@@ -3,23 +3,26 @@
 import itertools
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dndfnet.config.cards import CARDS
+from dndfnet.config.data import DataConfig
 from dndfnet.config.evaluation import EvalConfig
-from dndfnet.config.overrides import CONF, parse
-from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, as_typed, flatten, is_operational
+from dndfnet.config.overrides import parse
+from dndfnet.config.precedence import Layer, Layers, Source, begun_with
+from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, flatten, is_operational
 from dndfnet.config.study import ONE_VALUE, Stage, StudyConfig, StudyFile
 from dndfnet.config.validation import checked
 from dndfnet.data.packs.reading import Pack, is_pack
 from dndfnet.errors import Outage, UserError
 from dndfnet.files import locked, write_text
-from dndfnet.formats import read_stored, write_stored
+from dndfnet.formats import read_stored, with_former_presets, write_stored
 from dndfnet.launch.run_names import folder_name, label
 from dndfnet.launch.settings import STUDY_FILE, eval_config, group_settings, run_config, scoring_of
 from dndfnet.runtime.identity import Identity
@@ -28,12 +31,25 @@ from dndfnet.studies.fair import FairSweep
 from dndfnet.studies.grid import Grid
 from dndfnet.studies.steps import Packing, Scoring
 from dndfnet.studies.study import Study, Work
-from dndfnet.studies.study_file import aim_of, by_key, read_study_file, with_aimed_fields
+from dndfnet.studies.study_file import (
+    aim_of,
+    by_key,
+    find_study_file,
+    read_study_file,
+    with_aimed_fields,
+)
 
 T = TypeVar("T")
 
 # They say which samples and which hardware, so they reach even a published recipe.
 _FOR_EVERY_STAGE = {*ONE_VALUE, "data.train_per_class", "seed", "cluster", "precision"}
+_NOT_BEGUN: dict[str, Any] = {
+    "bases": {},  # its copies of our study files
+    "presets": {},  # each experiment, as it was
+    "former_overrides": {},  # those that an earlier release ranked below a pilot's winners
+    "tf32": None,
+    "estimates": {},
+}
 _OF_THE_PIXELS = "image_size", "train_crop", "eval_crop", "interpolation", "crop_fraction"
 
 
@@ -59,14 +75,14 @@ class StagedStudy(Study):
             if not (folder and (stored := _read(Path(folder)))):
                 raise UserError("Name the study, as in study=table2, or give its run_dir.")
             return cls._made(Path(folder), stored | {"overrides": stored["overrides"] | given})
-        path, file = read_study_file(name, given.get("config_dir"))
-        overrides = parse([f"{k}={v}" for k, v in _shaping(given).items()], PATH_KEYS)
+        path = find_study_file(name, given.get("config_dir"))
+        overrides = parse([f"{key}={value}" for key, value in _shaping(given).items()], PATH_KEYS)
         place = Path(folder or f"runs/{folder_name([path.stem, *sorted(map(label, overrides))])}")
-        stored = _read(place) or {"presets": {}, "tf32": None, "estimates": {}}
-        # As a run keeps its settings when a preset changes, a study keeps its copy of our file.
-        if not (path.parent == CONF / "study" and stored.get("name") == path.stem):
-            stored |= {"file": file.model_dump(mode="json")}
-        return cls._made(place, stored | {"name": path.stem, "overrides": given})
+        stored = _read(place) or deepcopy(_NOT_BEGUN)
+        bases = stored["bases"] if stored.get("name") == path.stem else {}
+        file = read_study_file(path, given.get("config_dir"), bases).model_dump(mode="json")
+        stored |= {"name": path.stem, "file": file, "bases": bases, "overrides": given}
+        return cls._made(place, stored)
 
     @classmethod
     def open(cls, folder: Path) -> "StagedStudy | None":
@@ -92,10 +108,10 @@ class StagedStudy(Study):
         if stage.kind == "train":
             return self._grid(name)
         with of_stage(name):
-            arguments = self._arguments(name)
-            if stage.kind == "tune":
-                return self._once(FairSweep.of, "sweep=fair", *arguments, f"run_dir={folder}")
-            return Packing(folder, self._plain(arguments), stage.gpus)
+            if stage.kind == "pack":
+                return Packing(folder, self._plain(name), stage.gpus)
+            arguments = "sweep=fair", *self._arguments(name), f"run_dir={folder}"
+            return self._once(FairSweep.of, arguments, self._begun_with(name))
 
     def _grid(self, name: str) -> Grid:
         """A run that several stages want is trained once, by the first of them."""
@@ -120,20 +136,18 @@ class StagedStudy(Study):
         """Of a stage that trains, each in the stage's own folder."""
         stage, folder = self.file.stages[name], self.folder / name
         with of_stage(name):
-            arguments = self._arguments(name)
-            seeds = self._seeds_of(name)
+            winner = {}
             if stage.tuned_by:
                 winners = self.pilot(stage.tuned_by).winners()
-                arguments += winners.get(self.variant(name), [])
-            if not stage.seeds:
-                return [self._once(run_config, *arguments, f"run_dir={folder}")]
-            return [
-                self._once(run_config, *arguments, f"seed={seed}", f"run_dir={folder}/{seed}")
-                for seed in seeds
-            ]
+                winner = by_key(winners.get(self.variant(name), []))
+            arguments, presets = self._arguments(name, winner), self._begun_with(name)
+            places = [[f"run_dir={folder}"]]
+            if stage.seeds:
+                places = [[f"seed={n}", f"run_dir={folder}/{n}"] for n in self._seeds_of(name)]
+            return [self._once(_run_config, [*arguments, *place], presets) for place in places]
 
     def _seeds_of(self, name: str) -> list[int]:
-        first = self._plain(self._arguments(name)).seed
+        first = self._plain(name).seed
         return [first + offset for offset in self.file.stages[name].seeds or [0]]
 
     @cached_property
@@ -142,7 +156,7 @@ class StagedStudy(Study):
         stages, plain, seeds = self.file.stages, {}, {}
         for name in (name for name, stage in stages.items() if stage.kind == "train"):
             with of_stage(name):
-                plain[name] = Identity(self._plain(self._arguments(name)))
+                plain[name] = Identity(self._plain(name))
                 seeds[name] = {*self._seeds_of(name)}
         twins: dict[str, list[str]] = {name: [] for name in plain}
         for one, other in itertools.combinations(plain, 2):
@@ -166,8 +180,8 @@ class StagedStudy(Study):
 
     def variant(self, name: str) -> str:
         """Of the stage's pilot, whose winner it takes: the first whose settings it has."""
-        pilot, own = str(self.file.stages[name].tuned_by), self._plain(self._arguments(name))
-        settings = flatten(own.model_dump(mode="json"))
+        pilot, config = str(self.file.stages[name].tuned_by), self._plain(name)
+        settings = flatten(config.model_dump(mode="json"))
         suiting = {
             variant: len(values)
             for variant, values in self.pilot(pilot).variants.values.items()
@@ -175,8 +189,8 @@ class StagedStudy(Study):
         }
         if not suiting:
             raise UserError(
-                f"It has head={own.head}, which {pilot} does not tune. Add it there, as in "
-                f"head=forest,softmax,{own.head}."
+                f"It has head={config.head}, which {pilot} does not tune. Add it there, as in "
+                f"head=forest,softmax,{config.head}."
             )
         return max(suiting, key=suiting.__getitem__)
 
@@ -277,13 +291,10 @@ class StagedStudy(Study):
                 ):
                     self.work(name).check()
         self._keep_the_winners()
-        presets = self.stored["presets"]
         for name, stage in self.file.stages.items():
             if stage.kind != "score":
-                given = self._given(name)
-                presets[given["experiment"]] = self._preset(given) | presets.get(
-                    given["experiment"], {}
-                )
+                presets = self._presets_today(name) | self._begun_with(name)
+                self.stored["presets"][self._given(name)["experiment"]] = presets
         write_stored("study", self.folder / STUDY_FILE, self.stored | {"estimates": estimates})
         for name, stage in self.file.stages.items():
             self.note(name).unlink(missing_ok=True)  # each gets another try
@@ -326,16 +337,22 @@ class StagedStudy(Study):
     def keys_reaching(self, name: str) -> list[str]:
         """As they were typed. One that is aimed at the stage comes last, and so wins."""
         stage, plain, aimed = self.file.stages[name], [], []
-        declared = self._declared_stages
         for typed in self.overrides:
             target, key = aim_of(typed)
             if target:
-                is_its = target == name or declared[name].is_more_seeds_of(declared[target])
-                aimed += [typed] if is_its and key not in Stage.model_fields else []
+                stages = self.file.stages if self._is_former(typed) else self._declared_stages
+                is_for_it = target == name or stages[name].is_more_seeds_of(stages[target])
+                if is_for_it and key not in Stage.model_fields:
+                    aimed.append(typed)
             elif not (key.startswith("study.") or stage.models or self._keeps(stage, key)):
-                is_for_all = key in _FOR_EVERY_STAGE or is_operational(key)
-                plain += [typed] if is_for_all or not stage.published else []
+                is_for_every_stage = key in _FOR_EVERY_STAGE or is_operational(key)
+                if is_for_every_stage or not stage.published:
+                    plain.append(typed)
         return plain + sorted(aimed, key=lambda typed: aim_of(typed)[0] == name)
+
+    def _is_former(self, typed: str) -> bool:
+        """Whether the study began with this override under an earlier release's rules."""
+        return self.stored["former_overrides"].get(typed) == self.overrides[typed]
 
     @cached_property
     def _declared_stages(self) -> dict[str, Stage]:
@@ -345,8 +362,8 @@ class StagedStudy(Study):
     def _keeps(self, stage: Stage, key: str) -> bool:
         """A stage cannot keep more classes than the study has."""
         if key == "data.first_classes" and key in stage.keeps:
-            own, given = by_key(shlex.split(stage.settings)).get(key, ""), self.overrides[key]
-            return not (own.isdecimal() and given.isdecimal() and int(given) < int(own))
+            kept, given = by_key(shlex.split(stage.settings)).get(key, ""), self.overrides[key]
+            return not (kept.isdecimal() and given.isdecimal() and int(given) < int(kept))
         return key in stage.keeps
 
     def shaping_overrides(self) -> dict[str, str]:
@@ -354,69 +371,99 @@ class StagedStudy(Study):
 
     def changes(self, name: str) -> list[str]:
         """The command's overrides that make a stage's models other than the file's."""
-        return [
-            f"{typed}={self.overrides[typed]}"
-            for each in self.file.stages[name].models or [name]
-            for typed in self.keys_reaching(each)
-            if typed in self.shaping_overrides()
-            and (key := aim_of(typed)[1]) not in {"seed", "cluster", *ADJUSTABLE} - {"train.epochs"}
-            and not key.startswith("sweep.")
-            and key not in self.configs(each)[0].idle_keys()
-        ]
+        harmless = {"seed", "cluster", *ADJUSTABLE} - {"train.epochs"}
+        shaping, changes = self.shaping_overrides(), []
+        for trained in self.file.stages[name].models or [name]:
+            for typed in filter(shaping.__contains__, self.keys_reaching(trained)):
+                key = aim_of(typed)[1]
+                is_harmless = key in harmless or key.startswith("sweep.")
+                if not (is_harmless or key in self.configs(trained)[0].idle_keys()):
+                    changes.append(f"{typed}={self.overrides[typed]}")
+        return changes
 
     def reads_a_pack(self, name: str) -> bool:
         """A stage that wants other pixels than its pack has reads the original files."""
         if not (pack := self.file.stages[name].reads):
             return False
-        own, packed = (
-            self._plain(
-                [
-                    f"{k}={v}"
-                    for k, v in self._given(each).items()
-                    if k.startswith(("experiment", "data", "config_dir"))
-                ]
-            ).data
-            for each in (name, pack)
-        )
-        return all(getattr(own, key) == getattr(packed, key) for key in _OF_THE_PIXELS)
+        wanted, packed = self._data_of(name), self._data_of(pack)
+        return all(getattr(wanted, key) == getattr(packed, key) for key in _OF_THE_PIXELS)
 
-    def _once(self, compose: Callable[[Sequence[str]], T], *arguments: str) -> T:
-        if arguments not in self._composed:
-            self._composed[arguments] = compose(arguments)
-        return self._composed[arguments]
+    def _data_of(self, name: str) -> DataConfig:
+        """Before a pack takes the place of its files."""
+        of_the_data = "experiment", "data", "config_dir"
+        given = self._given(name).items()
+        arguments = [f"{key}={value}" for key, value in given if key.startswith(of_the_data)]
+        return self._unplaced(arguments, self._begun_with(name)).data
 
-    def _plain(self, arguments: Sequence[str]) -> Config:
+    def _once(
+        self,
+        compose: Callable[[Sequence[str], dict[str, Any]], T],
+        arguments: Sequence[str],
+        presets: dict[str, Any],
+    ) -> T:
+        key = *arguments, repr(presets)
+        if key not in self._composed:
+            self._composed[key] = compose(arguments, presets)
+        return self._composed[key]
+
+    def _plain(self, name: str) -> Config:
+        """The stage's settings, without a winner's or a seed of its list."""
+        return self._unplaced(self._arguments(name), self._begun_with(name))
+
+    def _unplaced(self, arguments: Sequence[str], presets: dict[str, Any]) -> Config:
         """In a folder where no run can lend it settings."""
-        return self._once(run_config, *arguments, f"run_dir={self.folder / '.none'}")
+        return self._once(_run_config, [*arguments, f"run_dir={self.folder / '.none'}"], presets)
 
-    def _preset(self, given: dict[str, str]) -> dict[str, Any]:
+    def _presets_today(self, name: str) -> dict[str, Any]:
         """What the stage's experiment is now."""
-        own = [f"{key}={given[key]}" for key in ("experiment", "config_dir") if key in given]
-        settings = flatten(self._plain(own).model_dump(mode="json"))
+        given = self._given(name)
+        choices = [f"{key}={given[key]}" for key in ("experiment", "config_dir") if key in given]
+        return self._once(self._values_of_presets, choices, {})
+
+    def _values_of_presets(self, choices: Sequence[str], presets: dict[str, Any]) -> dict[str, Any]:
+        settings = flatten(self._unplaced(choices, presets).model_dump(mode="json"))
         return {key: settings[key] for key in settings if not is_operational(key)}
 
-    def _given(self, name: str) -> dict[str, str]:
-        """The file's overrides, then the stage's, and then the command's."""
-        stage, command = self.file.stages[name], self.reaching(name)
-        if stage.kind == "score":
-            return by_key(shlex.split(stage.settings)) | command
-        given = by_key(shlex.split(f"experiment=demo {self.file.settings} {stage.settings}"))
-        if "data.classes" in command:  # the two cannot be combined
-            given.pop("data.first_classes", None)
-        given |= command
-        if (folder := given.get("config_dir")) and {*Path(folder).glob("*/*.yaml")} == {
-            *Path(folder).glob("study/*.yaml")
-        }:
-            del given["config_dir"]  # it has nothing for a run
-        return {
-            k: v for k, v in given.items() if stage.kind == "tune" or not k.startswith("sweep.")
-        }
+    def _begun_with(self, name: str) -> dict[str, Any]:
+        """The values that the stage's experiment had when the study began, and has no longer."""
+        today = self._presets_today(name)
+        stored = self.stored["presets"].get(self._given(name)["experiment"], {})
+        then = {key: value for key, value in with_former_presets(stored).items() if key in today}
+        return begun_with(then, today)
 
-    def _arguments(self, name: str) -> list[str]:
-        stage, given = self.file.stages[name], self._given(name)
-        today, stored = self._preset(given), self.stored["presets"].get(given["experiment"], {})
-        given = {k: as_typed(v) for k, v in stored.items() if today.get(k, v) != v} | given
-        if today["precision"] == "float32" and "cluster" not in given and self._uses_tf32(given):
+    def _layers(self, name: str, winner: Mapping[str, str]) -> Layers:
+        """All that is written for a stage, above its presets."""
+        stage, typed_keys = self.file.stages[name], self.keys_reaching(name)
+        of_all_stages = "" if stage.kind == "score" else f"experiment=demo {self.file.settings}"
+        of_the_file = by_key(shlex.split(f"{of_all_stages} {stage.settings}"))
+        if "data.classes" in self.reaching(name):  # the two cannot be combined
+            of_the_file.pop("data.first_classes", None)
+        layers = [Layer(Source.STUDY_FILE, of_the_file), Layer(Source.WINNER, winner)]
+        of_the_pilot = self._layers(stage.tuned_by, {}) if stage.tuned_by and winner else None
+        for typed in typed_keys:
+            target, key = aim_of(typed)
+            source = Source.AIMED if target else Source.COMMAND
+            if of_the_pilot and key in winner:
+                was_searched_from = not target and of_the_pilot.source_of(key) == Source.COMMAND
+                if was_searched_from or self._is_former(typed):
+                    source = Source.SEARCHED_FROM
+            layers.append(Layer(source, {key: self.overrides[typed]}))
+        return Layers(layers)
+
+    def _given(self, name: str, winner: Mapping[str, str] = {}) -> dict[str, str]:
+        """The override that wins for each key."""
+        given = self._layers(name, winner).values()
+        if (folder := given.get("config_dir")) and _has_only_studies(Path(folder)):
+            del given["config_dir"]
+        if self.file.stages[name].kind == "tune":
+            return given
+        return {key: value for key, value in given.items() if not key.startswith("sweep.")}
+
+    def _arguments(self, name: str, winner: Mapping[str, str] = {}) -> list[str]:
+        """Those overrides, with the study's precision and its pack."""
+        stage, given = self.file.stages[name], self._given(name, winner)
+        presets = self._presets_today(name) | self._begun_with(name)
+        if presets["precision"] == "float32" and "cluster" not in given and self._uses_tf32(given):
             given.setdefault("precision", "tf32")
         root = Path(given.get("data.root", ""))
         has_a_pack = any(each.kind == "pack" for each in self.file.stages.values())
@@ -435,6 +482,14 @@ class StagedStudy(Study):
         if self.stored["tf32"] is not None:
             return self.stored["tf32"]
         return given.get("device") != "cpu" and bool(CARDS[self.settings.card or "a100"].tf32)
+
+
+def _run_config(arguments: Sequence[str], presets: dict[str, Any]) -> Config:
+    return run_config(arguments, Layer(Source.BEGUN_WITH, presets))
+
+
+def _has_only_studies(config_dir: Path) -> bool:
+    return {*config_dir.glob("*/*.yaml")} == {*config_dir.glob("study/*.yaml")}
 
 
 def _is_one_run(first: Config, second: Config) -> bool:
@@ -467,7 +522,7 @@ def of_stage(name: str) -> Iterator[None]:
 
 def _read(folder: Path) -> dict[str, Any] | None:
     def parse_stored(stored: dict[str, Any]) -> dict[str, Any]:
-        return {k: stored[k] for k in ("name", "file", "overrides", "presets", "tf32", "estimates")}
+        return {key: stored[key] for key in ("name", "file", "overrides", *_NOT_BEGUN)}
 
     remedy = "Restore it, or choose another run_dir."
     return read_stored("study", folder / STUDY_FILE, parse_stored, remedy)

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from dndfnet.config.evaluation import MAX_RUNS as MAX_SEEDS
 from dndfnet.config.run import Config, as_typed, flatten, is_operational
 from dndfnet.config.study import ONE_VALUE, FairConfig
 from dndfnet.errors import UserError
+from dndfnet.launch.continuing import keys_of
 from dndfnet.launch.run_names import folder_name
-from dndfnet.launch.settings import group_settings, with_inherited
+from dndfnet.launch.settings import group_settings
 from dndfnet.runtime.identity import Identity
-from dndfnet.runtime.run_dir import RunDir
+from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.studies.grid import (
     MAX_RUNS,
     TOO_MANY,
@@ -26,8 +27,8 @@ from dndfnet.studies.grid import (
     combinations,
     distinct,
     fixed_and_swept,
-    with_values,
 )
+from dndfnet.studies.presets import KeptPresets
 from dndfnet.studies.search import Search
 
 _USUAL_HEADS = ["forest", "softmax"]  # the last is the control of a variant that is given alone
@@ -41,7 +42,9 @@ _NO_EFFECT = (
 @dataclass(frozen=True)
 class Variant:
     values: dict[str, Any]  # the settings that set it apart
-    own: list[Override]  # a named variant's, which its name stands for in those of its folders
+    overrides: list[
+        Override
+    ]  # a named variant's, which its name stands for in those of its folders
     axes: Axes  # what is tuned, after any settings that name it
     prefix: str = ""
 
@@ -59,7 +62,7 @@ class Variants:
     listed_keys: set[str]  # of the settings that are tuned, or that set a variant apart
 
     @classmethod
-    def of(cls, arguments: Sequence[str]) -> "Variants":
+    def of(cls, arguments: Sequence[str], presets: KeptPresets) -> "Variants":
         settings, named, others = _own_settings(arguments)
         fixed, axes = fixed_and_swept(others)
         if len(listed_seeds := axes.pop("seed", [])) > MAX_SEEDS:
@@ -73,38 +76,38 @@ class Variants:
         is_usual = sorted(variants) == _USUAL_HEADS and not named
         kind = "fair" if is_usual else folder_name(["fair", *sorted(variants)])
 
-        def grid(variant: Variant, axes: Axes) -> list[Combination]:
-            return distinct(fixed, combinations(axes), kind, variant.own, variant.prefix)
+        def grid(name: str, axes: Axes) -> list[Combination]:
+            variant = variants[name]
+            return distinct(
+                fixed,
+                combinations(axes),
+                kind=kind,
+                unnamed=variant.overrides,
+                prefix=variant.prefix,
+                presets=presets,
+            )
 
-        usual = {
-            name: grid(each, {k: v for k, v in each.axes.items() if k in each.values})[0]
-            for name, each in variants.items()
-        }
-        for key in axes.keys() | {key for each in variants.values() for key in each.axes}:
-            _require_tunable(key, [each.config for each in usual.values()])
-        kept = _kept_settings(usual, variants)
-        centres = {name: with_values(each.config, kept[name]) for name, each in usual.items()}
-        own = {
-            name: {k: v for k, v in each.axes.items() if not centres[name].is_of_another_head(k)}
-            for name, each in variants.items()
-        }
-        if any(
-            math.prod(map(len, each.values())) > _most(own, centres, settings)
-            for each in own.values()
-        ):
+        usual = {}  # each variant's one run, if nothing were tuned
+        for name, variant in variants.items():
+            naming = {key: axis for key, axis in variant.axes.items() if key in variant.values}
+            usual[name] = grid(name, naming)[0]
+        configs = {name: run.config for name, run in usual.items()}
+        for key in axes.keys() | {key for variant in variants.values() for key in variant.axes}:
+            _require_tunable(key, [*configs.values()])
+        tuned = {name: _of_its_head(variants[name].axes, configs[name]) for name in variants}
+        most = _most(tuned, configs, settings)
+        if any(math.prod(map(len, of_one.values())) > most for of_one in tuned.values()):
             raise UserError(TOO_MANY)  # before any is composed, which takes a while
-        sizes = {name: len(grid(variants[name], own[name])) for name in variants}
-        rates, seeds = (
-            _rates(centres, own, sizes, settings),
-            _seeds(fixed, listed_seeds, settings.seeds),
-        )
-        grids = {
-            name: [
-                replace(each, config=with_values(each.config, kept[name]))
-                for each in grid(variant, own[name] | rates[name] | {"seed": [f"seed={seeds[0]}"]})
-            ]
-            for name, variant in variants.items()
-        }
+
+        sizes = {name: len(grid(name, tuned[name])) for name in variants}
+        seeds = _seeds(fixed, listed_seeds, settings.seeds)
+        grids = {}
+        for name, count in _counts_of_rates(configs, tuned, sizes, settings).items():
+            key = configs[name].rate_key
+            if key not in tuned[name]:
+                rates = _rates(usual[name], name, count, settings, presets)
+                tuned[name][key] = [f"{key}={rate}" for rate in rates]
+            grids[name] = grid(name, tuned[name] | {"seed": [f"seed={seeds[0]}"]})
         sets_growth = any(str(each).lstrip("+").startswith("sweep.growth=") for each in arguments)
         values = {name: each.values for name, each in variants.items()}
         listed = {key for each in variants.values() for key in (*each.values, *each.axes)}
@@ -154,17 +157,17 @@ def _named(named: dict[str, str], fixed: list[Override], axes: Axes) -> dict[str
         if not (name.isidentifier() and name.isascii()):
             raise UserError(f"A variant cannot be called {name!r}. Give one word.")
         try:
-            own, swept = fixed_and_swept(shlex.split(text))
+            overrides, swept = fixed_and_swept(shlex.split(text))
         except ValueError as error:
             raise UserError(f"Cannot read {_NAMED}{name}: {error}.") from error
-        keys = {each.key_or_group for each in own}
+        keys = {override.key_or_group for override in overrides}
         for key in keys | swept.keys():
             if key in (*ONE_VALUE, "seed", "cluster") or is_operational(key):
                 raise UserError(f"All variants must share {key}. Take it out of {_NAMED}{name}.")
         shared = {key: values for key, values in axes.items() if key not in keys}
-        config = distinct(fixed, [[]], own=own)[0].config
+        config = distinct(fixed, [[]], unnamed=overrides)[0].config
         values = {key: flatten(config.model_dump(mode="json")).get(key) for key in sorted(keys)}
-        variants[name] = Variant({"head": config.head} | values, own, shared | swept, name)
+        variants[name] = Variant({"head": config.head} | values, overrides, shared | swept, name)
     return variants
 
 
@@ -217,58 +220,66 @@ def _seeds(fixed: list[Override], listed: list[str], count: int) -> list[int]:
     return seeds
 
 
-def _kept_settings(
-    usual: dict[str, Combination], variants: dict[str, Variant]
-) -> dict[str, dict[str, Any]]:
-    """A sweep that has begun keeps its settings as a run does, also for its later trials."""
-    kept: dict[str, Any] = {}
-    folder = Path(next(iter(usual.values())).config.run_dir)
-    trials = search.plan.trials if (search := Search.open(folder)) else {}
-    for name, each in usual.items():
-        runs = (RunDir(folder / trial.name) for trial in trials.get(name, ()))
-        if run := next(filter(RunDir.has_trained, runs), None):
-            values = flatten(nested := each.config.model_dump(mode="json"))
-            continued = with_inherited(
-                nested | {"run_dir": str(run.path)}, each.fixed + each.chosen
-            )
-            own = flatten(continued.model_dump(mode="json"))
-            if own["train.epochs"] != values["train.epochs"]:  # this trial may have been extended
-                own["train.epochs"] = run.lengths()[0]
-            # The centre of a head's rates is in the trials of the other.
-            left_out = {"run_dir", "head", "seed", each.config.rate_key, *variants[name].axes}
-            kept |= {key: own[key] for key in own.keys() - left_out if own[key] != values.get(key)}
-    return {
-        name: {key: kept[key] for key in kept.keys() - {*each.values, *each.axes}}
-        for name, each in variants.items()
-    }
+def _of_its_head(axes: Axes, config: Config) -> Axes:
+    return {key: axis for key, axis in axes.items() if not config.is_of_another_head(key)}
 
 
-def _most(axes: dict[str, Axes], centres: dict[str, Config], settings: FairConfig) -> float:
-    """Of one variant's combinations, before its rates."""
-    is_listed = any(centres[name].rate_key in own for name, own in axes.items())
-    return MAX_RUNS // len(axes) / (1 if is_listed else settings.rates)
+def _most(axes: dict[str, Axes], configs: dict[str, Config], settings: FairConfig) -> float:
+    """The most combinations that one variant may have, before its rates."""
+    lists_rates = any(configs[name].rate_key in axes[name] for name in axes)
+    return MAX_RUNS // len(axes) / (1 if lists_rates else settings.rates)
+
+
+def _counts_of_rates(
+    configs: dict[str, Config], axes: dict[str, Axes], sizes: dict[str, int], settings: FairConfig
+) -> dict[str, int]:
+    """How many rates each variant needs for all to have equally many trials."""
+    listed = [name for name, config in configs.items() if config.rate_key in axes[name]]
+    trials = sizes[listed[0]] if listed else math.lcm(*sizes.values()) * settings.rates
+    if trials > MAX_RUNS // len(configs):
+        raise UserError(TOO_MANY)
+    if any(trials % size for size in sizes.values()) or any(sizes[n] != trials for n in listed):
+        counts = " and ".join(f"{size} for the {name}" for name, size in sizes.items())
+        raise UserError(
+            f"A fair sweep gives all sides equally many trials, and these lists make {counts}. "
+            "Make them equal, or list no lr_multiplier and let the sweep choose the rates."
+        )
+    return {name: trials // size for name, size in sizes.items()}
 
 
 def _rates(
-    centres: dict[str, Config], axes: dict[str, Axes], sizes: dict[str, int], settings: FairConfig
-) -> dict[str, Axes]:
-    """For each variant that lists none, as many as make the trials equal."""
-    listed = [name for name, config in centres.items() if config.rate_key in axes[name]]
-    trials = sizes[listed[0]] if listed else math.lcm(*sizes.values()) * settings.rates
-    if trials > MAX_RUNS // len(centres):
-        raise UserError(TOO_MANY)
-    found: dict[str, Axes] = {}
-    for name, config in centres.items():
-        (count, left), key = divmod(trials, sizes[name]), config.rate_key
-        if left or (name in listed and count != 1):
-            counts = " and ".join(f"{size} for the {each}" for each, size in sizes.items())
-            raise UserError(
-                f"A fair sweep gives all sides equally many trials, and these lists make {counts}."
-                " Make them equal, or list no lr_multiplier and let the sweep choose the rates."
-            )
-        rates = _around(config.result_settings()[key], count, settings)
-        found[name] = {} if name in listed else {key: [f"{key}={rate}" for rate in rates]}
-    return found
+    usual: Combination, variant: str, count: int, settings: FairConfig, presets: KeptPresets
+) -> list[float]:
+    """Around the rate that the command gives, or else the one that the sweep's presets had."""
+    config, overrides = usual.config, usual.fixed + usual.chosen
+    key = config.rate_key
+    rates = _around(config.result_settings()[key], count, settings)
+    if key in keys_of(overrides) or presets.is_known(key, config.run_dir, overrides):
+        return rates
+    # Each run was given its rate, so only the first grid says where its centre was.
+    earlier = _first_rates(Path(config.run_dir), variant, key)
+    if not earlier or {*rates} <= earlier:
+        return rates
+    rates = _around(math.sqrt(min(earlier) * max(earlier)), count, settings)
+    # The earlier rates were rounded, and so is a centre that is worked out from them.
+    return [next((old for old in earlier if math.isclose(old, r, rel_tol=0.01)), r) for r in rates]
+
+
+def _first_rates(folder: Path, variant: str, key: str) -> set[float]:
+    """Those of a sweep that has begun, without the ones that it has grown by."""
+    search = Search.open(folder)
+    if not (search and any(RunDir(run).has_trained() for run in runs_in(folder))):
+        return set()
+    rates = set()
+    for trial in search.plan.trials.get(variant, ()):
+        run = RunDir(folder / trial.name)
+        if trial.is_grown:
+            continue
+        if key in trial.settings:
+            rates.add(trial.settings[key])
+        elif run.config_file.exists():
+            rates.add(run.read_config().result_settings()[key])
+    return rates
 
 
 def _around(centre: float, count: int, settings: FairConfig) -> list[float]:

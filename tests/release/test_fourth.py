@@ -32,7 +32,8 @@ def log_losses(folder):
 
 
 @pytest.mark.parametrize("name", ["run", "grid", "fair", "study"])
-def test_it_ends_with_the_same_numbers_and_trains_nothing_twice(name):
+def test_it_ends_with_the_same_numbers_and_trains_nothing_twice(name, change_presets):
+    change_presets()
     saved = {path: path.read_bytes() for path in Path(name).rglob("step-00000006.npz")}
     succeed("train", *EXPECTED[name]["command"])
     assert log_losses(name) == pytest.approx(EXPECTED[name]["log_losses"], rel=1e-3)
@@ -42,7 +43,8 @@ def test_it_ends_with_the_same_numbers_and_trains_nothing_twice(name):
         assert errors == pytest.approx(EXPECTED[name]["top1_errors"])
 
 
-def test_the_finished_stages_of_its_study_are_still_finished():
+def test_the_finished_stages_of_its_study_are_still_finished(change_presets):
+    change_presets()
     assert succeed("status", "study").count("finished") == 2
 
 

@@ -44,13 +44,16 @@ def test_its_table_so_far_opens_without_its_data():
     assert dndfnet.evaluate("study")["rows"][0]["top1_error"] == EXPECTED["top1_errors"]["Forest"]
 
 
-def test_table_2_keeps_its_stages_its_precision_and_its_presets():
+def test_table_2_keeps_its_stages_its_precision_and_its_presets(change_presets):
+    change_presets()
     study = StagedStudy.of(["study=table2", "run_dir=table2", "card=a100"])
     (forest,), seeds = study.configs("forest"), study.configs("seeds")
     assert [each.seed for each in seeds] == [*range(1, 7)]
     for each in (forest, *seeds):
         own = each.precision, each.forest.max_norm, each.forest.fit_when, each.train.warmup
         assert own == ("float32", None, "before", 20)
+        assert (each.train.lr, each.train.weight_decay, each.forest.level_gain) == (0.05, 2e-4, 2)
+        assert (each.backbone.width, each.backbone.lr_multiplier) == (1, 1)
     pilot = study.pilot("pilot").variants
     assert (len(pilot.grids["forest"]), pilot.settings.growth) == (5, 0)
 

@@ -1,0 +1,1 @@
+from tests.studies.presets import change_presets  # noqa: F401
