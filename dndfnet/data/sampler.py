@@ -66,27 +66,56 @@ class Sampler:
 
     def share(self, indices: np.ndarray) -> list[np.ndarray]:
         """This rank's micro-batches for a pass over any images, in their order."""
-        return self._cut(np.array_split(indices, self.ranks)[self.rank])
+        start, stop = self._even_share(len(indices))
+        return self._cut(indices[start:stop])
+
+    @property
+    def _measures_a_part(self) -> bool:
+        count = self.config.statistics_samples or self.images
+        return self.labels is not None and count < min(self.config.batch_size, self.images)
 
     def _groups(self, indices: np.ndarray) -> list[np.ndarray]:
+        """Returns this rank's samples: in one group, or those that are measured and the others.
+
+        Both groups are dealt in order of class, since a tree is cheapest on few classes at a time.
+        A rank gets as many of each in every full batch, so its micro-batches keep their sizes.
+        """
+        start, stop = self._even_share(len(indices))
         count = self.config.statistics_samples or len(indices)
         if self.labels is None or len(indices) <= count:
-            return [np.array_split(indices, self.ranks)[self.rank]]
-        # A tree is cheapest on few classes at a time. Within a class the order stays the batch's,
-        # on any number of ranks, and so the scouts of a leaf fit are the same.
-        by_class = np.argsort(self.labels[indices], kind="stable")
-        own = np.array_split(by_class, self.ranks)[self.rank]
-        return [indices[own[own < count]], indices[own[own >= count]]]
+            return [indices[start:stop]]
+        # A stable sort keeps the batch's order within a class, which decides a leaf fit's scouts.
+        measured, others = (
+            group[np.argsort(self.labels[group], kind="stable")]
+            for group in (indices[:count], indices[count:])
+        )
+        measured_start, measured_stop = self._even_share(count)
+        return [
+            measured[measured_start:measured_stop],
+            others[start - measured_start : stop - measured_stop],
+        ]
+
+    def _even_share(self, count: int) -> tuple[int, int]:
+        return even_share(count, self.rank, self.ranks)
 
     def _cut(self, share: np.ndarray) -> list[np.ndarray]:
-        """In parts of even size, so that batch norm gets no tiny one."""
-        parts = -(-len(share) // self.config.micro_batch_size)
+        """Cuts samples into micro-batches of few sizes, since cuDNN tunes itself anew for each."""
+        size = self.config.micro_batch_size
+        if self._measures_a_part:  # so there is no batch norm, and a tiny remainder does no harm
+            return [share[start : start + size] for start in range(0, len(share), size)]
+        parts = -(-len(share) // size)
         return np.array_split(share, parts) if parts else []
 
     def requests(self, first_step: int) -> Iterator[Request]:
         for step in range(first_step, self.last_step):
             for indices in self.micro_batches(self.batch(step)):
                 yield Request(step // self.steps_per_epoch, indices)
+
+
+def even_share(count: int, rank: int, ranks: int) -> tuple[int, int]:
+    """Returns where a rank's share of `count` things starts and stops. The first get any extra."""
+    size, extra = divmod(count, ranks)
+    return rank * size + min(rank, extra), (rank + 1) * size + min(rank + 1, extra)
 
 
 @lru_cache(maxsize=2)  # the loader runs ahead into the next epoch

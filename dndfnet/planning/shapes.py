@@ -106,7 +106,7 @@ class Shapes:
     @property
     def micro_batch(self) -> int:
         most = self.config.train.micro_batch_size
-        if self.measured < self.batch:  # a rank's share is then cut in two at random
+        if self.measured < self.batch:  # the sampler then fills its micro-batches
             return min(self.share, most)
         return -(-self.share // -(-self.share // most))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from itertools import chain
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,13 @@ SAMPLES_A_CLASS = 50
 _LARGE_FIT = 2**27  # samples × leaves, from which a fit is a CPU's peak of memory
 
 
+class RankSamples(NamedTuple):
+    """This rank's samples of a step, in the order of its micro-batches."""
+
+    labels: Tensor
+    leading: int  # how many of them, from the first on, come before all others in the whole batch
+
+
 class LeafSchedule:
     """The moments at which a schedule may act. Without leaves to fit there is nothing to do."""
 
@@ -51,10 +58,10 @@ class LeafSchedule:
     def before_step(self, labels: np.ndarray) -> None:
         """`labels` are those of all ranks."""
 
-    def before_gradient(self, first: FirstPass, labels: Tensor, step: int) -> None:
-        """`labels` are this rank's, here and below."""
+    def before_gradient(self, first: FirstPass, samples: RankSamples, step: int) -> None:
+        pass
 
-    def after_update(self, features: list[Tensor], labels: Tensor, step: int) -> None:
+    def after_update(self, features: list[Tensor], samples: RankSamples, step: int) -> None:
         pass
 
     def after_step(self, labels: np.ndarray) -> None:
@@ -71,6 +78,7 @@ class LeafSchedule:
         labels: Tensor,
         trees_of_each_head: list[list[Tree]],
         memory: float = 0.0,
+        leading: int | None = None,
     ) -> None:
         """Applies eq. 12 to the samples of all ranks. `raw` has each head's features here."""
         settings = self.config.forest
@@ -78,7 +86,7 @@ class LeafSchedule:
         if self.ranks.device.type == "cpu" and len(labels) * 2**settings.depth > _LARGE_FIT:
             release_freed_memory()
         with self.clock("communication"):
-            deal = dealer(labels, classes, self.ranks.group, like=raw[0])
+            deal = dealer(labels, classes, self.ranks.group, like=raw[0], leading=leading)
         for number, trees in enumerate(trees_of_each_head):
             features = self.network.standardize(number, raw[number])
             with self.clock("communication"):
@@ -125,11 +133,11 @@ class EveryBatch(LeafSchedule):
         share_of_an_epoch = min(1.0, SAMPLES_A_CLASS / rarest)
         self._batches_in_the_mean = max(1.0, batches_an_epoch * share_of_an_epoch)
 
-    def before_gradient(self, first: FirstPass, labels: Tensor, step: int) -> None:
+    def before_gradient(self, first: FirstPass, samples: RankSamples, step: int) -> None:
         if self.network.passes.fit_when == "before":
-            self._fit_active_trees(first.features, labels, step)
+            self._fit_active_trees(first.features, samples, step)
         if self.forests[0].can_go_by_class:
-            self._find_supports(labels)
+            self._find_supports(samples.labels)
 
     def _find_supports(self, labels: Tensor) -> None:
         """Lets the gradient go by class in each forest whose leaves make that pay."""
@@ -141,17 +149,17 @@ class EveryBatch(LeafSchedule):
             for tree, support in zip(trees, supports, strict=True):
                 tree.support = support if all(supports) else None
 
-    def after_update(self, features: list[Tensor], labels: Tensor, step: int) -> None:
+    def after_update(self, features: list[Tensor], samples: RankSamples, step: int) -> None:
         for tree in self.network.trees:
             tree.support = None
         if self.network.passes.fit_when == "after":
-            self._fit_active_trees(features, labels, step)
+            self._fit_active_trees(features, samples, step)
 
-    def _fit_active_trees(self, features: list[Tensor], labels: Tensor, step: int) -> None:
+    def _fit_active_trees(self, features: list[Tensor], samples: RankSamples, step: int) -> None:
         fits_so_far = self.config.forest.steps_a_tree(step) + 1  # the initial leaves count as one
         memory = min(fits_so_far, self._batches_in_the_mean - 1)
         active = [head.active_trees for head in self.network.heads]
-        self.fit(features, labels, active, memory)
+        self.fit(features, samples.labels, active, memory, samples.leading)
 
 
 class Online(LeafSchedule):

@@ -22,7 +22,7 @@ from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.stopwatch import Stopwatch
 from dndfnet.training.first_pass import FirstPass, first_pass, labels_of
 from dndfnet.training.gradients import Accumulation, gradient_of
-from dndfnet.training.leaf_schedules import leaf_schedule
+from dndfnet.training.leaf_schedules import RankSamples, leaf_schedule
 from dndfnet.training.optimizer import Optimizer
 
 
@@ -131,9 +131,9 @@ class TrainingStep:
         clipping: in all, and then in each active part.
         """
         network, config, ranks = self.network.train(), self.config, self.ranks
-        rank_samples = math.ceil(len(labels) / ranks.size)
-        passes = self.plan.of_step(step, rank_samples, config.train.micro_batch_size)
-        rank_labels = labels_of(batches)
+        most_a_rank = math.ceil(len(labels) / ranks.size)
+        passes = self.plan.of_step(step, most_a_rank, config.train.micro_batch_size)
+        rank_samples = RankSamples(labels_of(batches), leading=len(labels_of(batches[:measured])))
         gradient = Accumulation(network, config, ranks, self.clock, step, len(labels))
         gradient.seed_backbone()
 
@@ -158,7 +158,7 @@ class TrainingStep:
                 keeps_graphs=passes.keeps_graphs,
             )
             # 3. Fit the leaves, if that comes before the update. Then young trees catch up.
-            self.leaves.before_gradient(first, rank_labels, step)
+            self.leaves.before_gradient(first, rank_samples, step)
             for repeat in range(passes.catch_up_steps):
                 self._catch_up(gradient, first, repeat)
             # 4. The gradient of this rank's samples.
@@ -168,7 +168,7 @@ class TrainingStep:
 
         # 5. Update the backbone and the active parts. Then fit the leaves, if that comes after.
         norms = self._update(rate, batch_size=len(labels), readable=totals[-1])
-        self.leaves.after_update(features, rank_labels, step)
+        self.leaves.after_update(features, rank_samples, step)
         self.leaves.after_step(labels)
         return torch.cat([totals, norms])
 

@@ -6,6 +6,7 @@ import torch
 
 import dndfnet
 from dndfnet.config import registry
+from dndfnet.config.training import TrainConfig
 from dndfnet.data.sampler import Sampler
 from dndfnet.launch.settings import run_config
 from dndfnet.models.network import Network
@@ -18,6 +19,8 @@ LENET = ["experiment=paper", "backbone.name=lenet", "backbone.taps=1", "data.ima
 LENET += ["device=cpu", "data.workers=0", "forest.trees=1", "forest.depth=4", "train.epochs=3"]
 LENET += ["train.batch_size=21", "train.micro_batch_size=5", "train.statistics_samples=6"]
 LENET += ["forest.catch_up_turns=1", "forest.scouts=2", "train.eval_train_images=0"]
+LENET += ["network.standardize_features=true", "forest.catch_up_steps=3", "forest.fit_when=after"]
+LENET += ["forest.fit_from=last"]
 
 
 @pytest.mark.parametrize(
@@ -65,16 +68,32 @@ def test_ranks_micro_batches_and_stops_do_not_change_the_run(pictures, tmp_path)
     assert metrics(tmp_path / "all")[-1]["loss"] != metrics(tmp_path / "whole")[-1]["loss"]
 
 
-@pytest.mark.parametrize("ranks", [1, 3, 40])
+@pytest.mark.parametrize("ranks", [1, 3, 12, 40])
 def test_the_same_samples_are_measured_on_any_ranks_and_each_class_keeps_its_order(ranks):
     labels, train = np.random.default_rng(0).integers(5, size=30), run_config(LENET).train
-    batch, measured, taken = Sampler(30, train).batch(0), [], []
+    batch, measured, others = Sampler(30, train).batch(0), [], []
     for sampler in (Sampler(30, train, 0, rank, ranks, labels) for rank in range(ranks)):
-        parts = sampler.micro_batches(batch)
-        measured += [index for part in parts[: sampler.measured(batch)] for index in part]
-        taken += [index for part in parts for index in part]
-    assert sorted(measured) == sorted(batch[:6])
-    assert sorted(taken, key=labels.__getitem__) == sorted(batch, key=labels.__getitem__)
+        parts, count = sampler.micro_batches(batch), sampler.measured(batch)
+        measured += [index for part in parts[:count] for index in part]
+        others += [index for part in parts[count:] for index in part]
+        assert sum(map(len, parts)) in (len(batch) // ranks, -(-len(batch) // ranks))
+    assert measured == sorted(batch[:6], key=labels.__getitem__)
+    assert others == sorted(batch[6:], key=labels.__getitem__)
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 7, 12, 64])
+@pytest.mark.parametrize("images", [12_812, 12_101])  # with 12,101 two batches share the last
+@pytest.mark.parametrize("statistics_samples", [20, 600, None])
+def test_a_rank_sees_at_most_six_sizes_of_micro_batch(ranks, images, statistics_samples):
+    labels = np.random.default_rng(0).integers(100, size=images)
+    defaults = TrainConfig(**TrainConfig.defaults())
+    sizes = {"batch_size": 1000, "epochs": 3, "statistics_samples": statistics_samples}
+    for micro_batch_size in (7, 50, 128):
+        train = defaults.model_copy(update=sizes | {"micro_batch_size": micro_batch_size})
+        for rank in {0, ranks // 2, ranks - 1}:
+            sampler = Sampler(images, train, 0, rank, ranks, labels)
+            seen = {len(request.indices) for request in sampler.requests(0)}
+            assert len(seen) <= 6 and max(seen) <= micro_batch_size
 
 
 def test_what_may_compare_a_micro_batchs_samples_keeps_them_mixed(monkeypatch):
