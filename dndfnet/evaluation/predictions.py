@@ -9,10 +9,11 @@ from torch import Tensor
 
 from dndfnet.config.run import Config
 from dndfnet.data.loading import Request, Unreadable, load
+from dndfnet.data.sampler import even_share
 from dndfnet.data.splits import Dataset
 from dndfnet.forest.tree import Watcher
 from dndfnet.models.classifier import Classifier, Votes
-from dndfnet.runtime.device import autocast
+from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.progress import progress
 
@@ -36,12 +37,23 @@ def predict(
     *,
     crops: int = 1,
     watcher: Watcher | None = None,
+    in_even_shares: bool = False,
 ) -> Iterator[Block]:
-    """This rank's blocks. Their bounds ignore the number of ranks, and so do the results."""
+    """Yields this rank's blocks.
+
+    Their bounds ignore the number of ranks, and so do the results, to the last bit. A small set
+    may then have fewer blocks than there are ranks. With `in_even_shares` no rank is idle, and the
+    rounding depends on their number.
+    """
     micro_batch = max(1, config.train.micro_batch_size // crops)
     size = micro_batch * MICRO_BATCHES_A_BLOCK
-    starts = range(0, len(images), size)[ranks.rank :: ranks.size]
-    requests = (Request(0, np.arange(start, min(start + size, len(images)))) for start in starts)
+    if in_even_shares:
+        first, stop = even_share(len(images), ranks.rank, ranks.size)
+        starts = range(first, stop, size)
+    else:
+        stop = len(images)
+        starts = range(0, stop, size)[ranks.rank :: ranks.size]
+    requests = (Request(0, np.arange(start, min(start + size, stop))) for start in starts)
     with (
         load(
             images,
@@ -54,12 +66,11 @@ def predict(
     ):
         for done, batch in enumerate(batches, 1):
             views = batch.images.flatten(0, 1) if crops > 1 else batch.images
-            votes = block_votes(
-                network, config, views.to(ranks.device), len(images.classes), watcher
-            )
-            heads, by_size = (
-                each.unflatten(0, (-1, crops)).mean(1).cpu().numpy() for each in votes
-            )
+            views = send(views, ranks.device)
+            votes = block_votes(network, config, views, len(images.classes), watcher)
+            # Joined, so that the host waits for a GPU once a block.
+            joined = torch.cat(votes, dim=1).unflatten(0, (-1, crops)).mean(1).cpu().numpy()
+            heads, by_size = np.split(joined, [len(network.heads)], axis=1)
             yield Block(batch.indices.numpy(), heads, by_size, batch.unreadable)
             scoring.reach(done, "scoring")
 

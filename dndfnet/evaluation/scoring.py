@@ -26,13 +26,23 @@ def score(
     crops: int = 1,
     tap: Callable[[Iterator[Block]], Iterator[Block]] = iter,
     among: np.ndarray | None = None,
+    in_even_shares: bool = False,
 ) -> tuple[Scores, TreeUse]:
     """The blocks of probabilities pass through `tap`, where an ensemble can keep them.
 
-    With a mask `among`, each head predicts as if only those classes existed.
+    With a mask `among`, each head predicts as if only those classes existed. With
+    `in_even_shares`, every rank gets as many images, as `predict` explains.
     """
     use = TreeUse(network.trees, ranks.device)
-    blocks = predict(network.eval(), config, images, ranks, crops=crops, watcher=use)
+    blocks = predict(
+        network.eval(),
+        config,
+        images,
+        ranks,
+        crops=crops,
+        watcher=use,
+        in_even_shares=in_even_shares,
+    )
     if among is not None:
         blocks = (_among(block, among) for block in blocks)
     result = tally(

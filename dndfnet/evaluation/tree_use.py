@@ -31,7 +31,10 @@ class TreeUse:
         self._leaf_mass[tree] += mu.sum(0).nan_to_num()
 
     def sum_over(self, ranks: Ranks) -> None:
+        """Ends the pass. The sums go to the host, where reading them costs no further wait."""
         ranks.sum_([*self._below.values(), *self._leaf_mass.values()])
+        self._below = _on_the_host(self._below)
+        self._leaf_mass = _on_the_host(self._leaf_mass)
 
     def split_histogram(self) -> list[float]:
         """The share of all outputs d_n in each bin from 0 to 1, as in the paper's figure 3."""
@@ -56,6 +59,13 @@ class TreeUse:
             "crisp": [round(share, 6) for share in (shares[:, 0] + shares[:, -1]).tolist()],
             "in_use": [round(sum(counts) / len(trees), 1) for counts in in_use],
         }
+
+
+def _on_the_host(by_tree: dict[Tree, Tensor]) -> dict[Tree, Tensor]:
+    """Copies them all at once. A network's trees are of one depth."""
+    if not by_tree:
+        return {}
+    return dict(zip(by_tree, torch.stack(list(by_tree.values())).cpu(), strict=True))
 
 
 def _shares(below: Tensor) -> Tensor:

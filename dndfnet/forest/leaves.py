@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from dndfnet.forest.by_class import to_device_of
 from dndfnet.forest.kernels import NEGLIGIBLE, plain
 
 CLASS_BLOCK_CONFIDENCE = 0.98
@@ -74,5 +75,5 @@ def store(leaves: Tensor, counts: Tensor, mass: Tensor, floor: float, classes: i
 def mean_entropy_bits(leaves: Tensor, sample: int = 1024) -> Tensor:
     """Mean entropy over a fixed random sample of the leaves, as in the paper's figure 4."""
     chosen = torch.randperm(leaves.shape[1], generator=torch.Generator().manual_seed(0))[:sample]
-    pi = leaves.index_select(1, chosen.to(leaves.device))
+    pi = leaves.index_select(1, to_device_of(leaves, chosen))
     return torch.special.entr(pi).sum(0).mean() / torch.log(torch.tensor(2.0))

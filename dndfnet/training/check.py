@@ -91,7 +91,7 @@ def _seconds_to_score(trainer: Trainer) -> float:
     for most in (1, _SCORED_BY_A_RANK * trainer.ranks.size):
         some = trainer.held_out.select(np.arange(min(len(trainer.held_out), most)))
         started = time.perf_counter()
-        score(trainer.network, trainer.config, some, trainer.ranks)
+        score(trainer.network, trainer.config, some, trainer.ranks, in_even_shares=True)
     return (time.perf_counter() - started) / len(some)
 
 

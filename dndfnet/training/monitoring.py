@@ -71,7 +71,7 @@ def step_row(
 def held_out_scores(
     network: Network, config: Config, training: Dataset, held_out: Dataset, ranks: Ranks
 ) -> dict[str, Any]:
-    result, use = score(network, config, held_out, ranks)
+    result, use = score(network, config, held_out, ranks, in_even_shares=True)
     scores: dict[str, Any] = {"held_out_loss": result.prediction.log_loss()}
     scores["held_out_samples"] = len(held_out)
     for name, outcomes in result.heads.items():
@@ -84,7 +84,7 @@ def held_out_scores(
     if count := config.train.eval_train_images:
         chosen = training_sample(len(training), count)
         # Cropped as the held-out images are, so that the two errors can be compared.
-        on_training, _ = score(network, config, training.select(chosen), ranks)
+        on_training, _ = score(network, config, training.select(chosen), ranks, in_even_shares=True)
         scores |= {f"train_top{k}_error": on_training.prediction.error(k) for k in (1, 5)}
 
     if network.trees:

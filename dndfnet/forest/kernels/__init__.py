@@ -50,7 +50,7 @@ class Kernels(Protocol):
         """Add each sample's ξ to its class's row of `counts`, given μ, [samples, leaves]."""
 
     def count_below(self, logits: Tensor, edges: Tensor) -> Tensor:
-        """How many logits lie below each edge."""
+        """How many logits of [samples, nodes] lie below each edge."""
 
     def expand(self, weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
         """The dense matrix of the splits, [nodes + spare_rows, in_features].

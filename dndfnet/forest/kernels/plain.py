@@ -78,8 +78,12 @@ def add_counts(mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> No
 
 
 def count_below(logits: Tensor, edges: Tensor) -> Tensor:
-    bins = torch.bucketize(logits.to(edges.dtype), edges, out_int32=True, right=True)
-    return bins.flatten().bincount(minlength=len(edges))[: len(edges)].cumsum(0)
+    bins = torch.bucketize(logits.to(edges.dtype), edges, right=True)
+    # bincount would make the host wait for a GPU. Each node has its own bins, so that the GPU's
+    # threads seldom add to the same one.
+    counts = bins.new_zeros(len(edges) + 1, bins.shape[1])
+    counts.scatter_add_(0, bins, bins.new_ones(1, 1).expand_as(bins))
+    return counts[:-1].sum(1).cumsum(0)
 
 
 def pack(chosen: Tensor) -> Tensor:
