@@ -1,5 +1,5 @@
 #!/bin/bash
-# Try a run on a short allocation: every start-up check, a few real steps, and then its hours.
+# Try a run on a short allocation: every start-up check, early and late steps, and its hours.
 #   sbatch [SBATCH FLAGS] slurm/check.sh [OVERRIDES]
 # Give it the flags and overrides that train.sh will get. See docs/cluster.md.
 #SBATCH --job-name=dndfnet-check

@@ -8,18 +8,10 @@ from benchmarks.speed.timing import Bench, Case, Race, race
 from benchmarks.speed.trees import OURS, Job
 from dndfnet import Forest
 from dndfnet.forest.by_class import Support, elements_a_block
-from dndfnet.forest.tree import Tree
+from dndfnet.training.check import make_sparse
 
 SOFTMAX_LAYER, ALL_NODES = "linear softmax", "all nodes"
 _SHARES = 25  # the dense kernels take one of these, and their time is multiplied
-
-
-def make_sparse(tree: Tree) -> None:
-    """Each leaf holds one random class. A class then has about a trained tree's nodes."""
-    classes, leaves = tree.leaves.shape
-    owners = torch.randint(classes, (1, leaves), generator=torch.Generator().manual_seed(0))
-    pi = torch.zeros(classes, leaves).scatter_(0, owners, 1 - tree.floor)
-    tree.leaves.copy_(pi + tree.floor / classes)
 
 
 def by_class(bench: Bench) -> Race:
