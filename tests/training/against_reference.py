@@ -28,11 +28,12 @@ def pictures(count, side):
     return images.clamp(0, 255).byte(), labels
 
 
-def gaps(config, ranks, steps, samples=None):
+def gaps(config, ranks, steps, samples=None, with_supports=False):
     """The largest relative gaps in "losses", and in each kind of tensor after the last step.
 
     A tensor's gap is a share of how far the reference has moved it, so a small update counts too.
     The training set has that many `samples`, or is one batch. Also returns the steps' results.
+    `with_supports` adds the share of entries that only one of the two has above the leaves' floor.
     """
     images, labels = pictures(samples or config.train.batch_size, config.data.image_size)
     prepare(ranks.device, config.precision)
@@ -69,6 +70,11 @@ def gaps(config, ranks, steps, samples=None):
         error, moved = torch.tensor(rows).sum(0).sqrt().tolist()
         assert moved > 0, f"the reference has not moved the {kind}"
         found[kind] = error / moved
+    if with_supports:
+        pairs = zip(network.trees, reference.network.trees, strict=True)
+        least = config.forest.floor / CLASSES + 1e-8
+        differ = [(one.leaves.cpu() > least) != (other.leaves > least) for one, other in pairs]
+        found["supports"] = torch.stack(differ).float().mean().item()
     return found, results
 
 

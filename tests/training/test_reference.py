@@ -24,6 +24,11 @@ ALL_RULES = [*STANDARDIZED, "forest.catch_up_steps=2", "forest.catch_up_turns=2"
 ALL_RULES += ["forest.fit_when=after", "forest.fit_from=last", "forest.scouts=2"]
 ALL_RULES += ["forest.level_gain=2", "forest.max_norm=0.8"]
 
+# Scouts matter only where a class lacks some leaves, and bounds most where no tree catches up.
+SPARSE = [*ALL_RULES, "forest.initial_leaves=class_blocks", "forest.floor=0.02"]
+SPARSE += ["forest.leaf_iterations=20", "forest.catch_up_steps=0"]
+SPARSE += ["forest.init_scale=3", "forest.max_norm=5"]
+
 # The overrides, and the size of the training set. With 60, the leaves are a mean of several fits.
 CASES = {
     "paper": (["experiment=paper"], 24),
@@ -32,8 +37,9 @@ CASES = {
     "literal softmax": (["experiment=literal", "head=softmax"], 24),
     "all rules": (["experiment=paper", *ALL_RULES], 24),
     "all rules, small batches": (["experiment=paper", *ALL_RULES], 60),
+    "sparse leaves": (["experiment=paper", *SPARSE], 24),
 }
-FORESTS = ["paper", "literal", "all rules", "all rules, small batches"]
+FORESTS = ["paper", "literal", "all rules, small batches", "sparse leaves"]
 
 
 def hold_to_the_reference(case, goes_by_class, ranks):
@@ -43,9 +49,10 @@ def hold_to_the_reference(case, goes_by_class, ranks):
         patch.setattr(by_class, "walk", lambda *given: walks.append(1) or walk(*given))
         if goes_by_class:
             always_by_class(patch)
-        found, results = gaps(run_config([*overrides, *COMMON]), ranks, STEPS, samples)
-    assert bool(walks) == goes_by_class
-    assert max(result.gradient_norm for result in results) > CLIP_NORM
+        config = run_config([*COMMON, *overrides])
+        found, results = gaps(config, ranks, STEPS, samples, with_supports=case == "sparse leaves")
+    assert bool(walks) == goes_by_class, f"{case}: the wrong walk"
+    assert max(result.gradient_norm for result in results) > CLIP_NORM, f"{case}: no clipping"
     assert found.pop("losses") < 1e-4, case
     assert max(found.values()) < 1e-3, (case, found)
 
@@ -70,7 +77,7 @@ def on_this_rank(cases):
 
 def test_three_ranks_take_the_reference_step():
     cases = [("paper", True), ("literal", False), ("softmax", False)]
-    cases += [("all rules", True), ("all rules, small batches", False)]
+    cases += [("all rules, small batches", False), ("sparse leaves", True)]
     assert Job(3, on_this_rank, cases).results() == [None] * 3
 
 
