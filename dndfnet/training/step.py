@@ -134,8 +134,8 @@ class TrainingStep:
         most_a_rank = math.ceil(len(labels) / ranks.size)
         passes = self.plan.of_step(step, most_a_rank, config.train.micro_batch_size)
         rank_samples = RankSamples(labels_of(batches), leading=len(labels_of(batches[:measured])))
-        gradient = Accumulation(network, config, ranks, self.clock, step, len(labels))
-        gradient.seed_backbone()
+        accumulation = Accumulation(network, config, ranks, self.clock, step, len(labels))
+        accumulation.seed_backbone()
 
         # 1. Draw the trees that train in this step.
         for number, head in enumerate(network.heads):
@@ -144,7 +144,7 @@ class TrainingStep:
 
         if passes.first_pass == "none":
             # 2 and 4 at once, since nothing needs any features ahead of the gradient.
-            gradient.add_in_one_pass(batches)
+            accumulation.add_in_one_pass(batches)
             features = []
         else:
             # 2. The first pass gives the features that are needed early, and their statistics.
@@ -160,25 +160,27 @@ class TrainingStep:
             # 3. Fit the leaves, if that comes before the update. Then young trees catch up.
             self.leaves.before_gradient(first, rank_samples, step)
             for repeat in range(passes.catch_up_steps):
-                self._catch_up(gradient, first, repeat)
+                self._catch_up(accumulation, first, repeat)
             # 4. The gradient of this rank's samples.
-            features = gradient.add_after_first_pass(batches, first)
+            features = accumulation.add_after_first_pass(batches, first)
             del first  # the update and a leaf fit need its room
-        totals = self._sum_over_ranks(gradient)
+        gradients = [gradient_of(parameter) for parameter in network.active_parameters()]
+        totals = self._sum_over_ranks(accumulation, gradients)
 
         # 5. Update the backbone and the active parts. Then fit the leaves, if that comes after.
-        norms = self._update(rate, batch_size=len(labels), readable=totals[-1])
+        norms = self._update(gradients, rate, batch_size=len(labels), readable=totals[-1])
+        del gradients  # a leaf fit needs their room
         self.leaves.after_update(features, rank_samples, step)
         self.leaves.after_step(labels)
         return torch.cat([totals, norms])
 
-    def _catch_up(self, gradient: Accumulation, first: FirstPass, repeat: int) -> None:
+    def _catch_up(self, accumulation: Accumulation, first: FirstPass, repeat: int) -> None:
         """Trains the drawn splits alone, so that the backbone does not learn from a tree that lags.
 
         It is a plain step, as long as those that momentum would reach at the full rate.
         """
         train = self.config.train
-        gradient.add_for_heads_alone(first, repeat)
+        accumulation.add_for_heads_alone(first, repeat)
         for head in self.network.heads:
             parameters = head.active_parameters()
             with self.clock("communication"):
@@ -191,14 +193,14 @@ class TrainingStep:
                     parameter.grad = None
                 head.constrain()
 
-    def _sum_over_ranks(self, gradient: Accumulation) -> Tensor:
+    def _sum_over_ranks(self, accumulation: Accumulation, gradients: list[Tensor]) -> Tensor:
         """All-reduces the gradient. Returns each head's summed loss, and the number of images."""
         with self.clock("communication"):
-            images = gradient.loss_sums.new_full((1,), gradient.images)
-            totals = torch.cat([gradient.loss_sums, images])
-            self.ranks.sum_([totals, *self._gradients()])
+            images = accumulation.loss_sums.new_full((1,), accumulation.images)
+            totals = torch.cat([accumulation.loss_sums, images])
+            self.ranks.sum_([totals, *gradients])
             if self.ranks.size > 1:
-                self._average_batch_norm(rank_share=gradient.images / totals[-1])
+                self._average_batch_norm(rank_share=accumulation.images / totals[-1])
         return totals
 
     def _average_batch_norm(self, rank_share: Tensor) -> None:
@@ -214,11 +216,12 @@ class TrainingStep:
             buffer.mul_(rank_share)
         self.ranks.sum_(statistics)
 
-    def _update(self, rate: float, batch_size: int, readable: Tensor) -> Tensor:
+    def _update(
+        self, gradients: list[Tensor], rate: float, batch_size: int, readable: Tensor
+    ) -> Tensor:
         """Clips the gradient and takes the optimiser's step. Returns the norms before clipping."""
         with self.clock("update"):
             part_norms = [gradient_of(part.weights).norm() for part in self._parts()]
-            gradients = self._gradients()
             # Each sample's loss was divided by the batch size, which counts unreadable images too.
             scale = readable.new_full((), batch_size) / readable.clamp_min(1)
             norm = torch.nn.utils.get_total_norm(gradients) * scale
@@ -232,9 +235,6 @@ class TrainingStep:
             for head in self.network.heads:
                 head.constrain()
         return torch.stack([norm, *part_norms])
-
-    def _gradients(self) -> list[Tensor]:
-        return [gradient_of(parameter) for parameter in self.network.active_parameters()]
 
     def _parts(self) -> list[_ActivePart]:
         """Lists the trees, or whole heads, that train in this step."""
