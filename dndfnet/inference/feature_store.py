@@ -32,6 +32,7 @@ from dndfnet.inference.sources import source_of, weights_digest
 from dndfnet.models.network import Network
 from dndfnet.runtime.device import autocast, send
 from dndfnet.runtime.distributed import Ranks
+from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.progress import progress
 
 log = logging.getLogger(__name__)
@@ -171,6 +172,9 @@ class _Store:
 
     def _key(self) -> str:
         # Where the weights came from, and how they are run, makes no difference.
+        # Their digest covers the width.
         idle = {"pretrained", "init_from", "compile", "lr_multiplier", "frozen_statistics"}
-        settings = self.config.backbone.model_dump(exclude={*idle, "relative_to"})
+        settings = self.config.backbone.model_dump(exclude={*idle, "relative_to", "width"})
+        code = Identity.of(self.config).code
+        settings |= {key: code[key] for key in code if key.startswith("backbone.")}
         return source_of(self.images, self.config, weights_digest(self.network.backbone), settings)

@@ -91,8 +91,13 @@ class Identity:
         return cls(config, code=plugin_code(config.head, config.backbone.name))
 
     @classmethod
-    def read(cls, run: RunDir, checkpoint: Checkpoint | None = None) -> "Identity":
-        """Of the run in a folder. A checkpoint speaks for itself if the folder has another run."""
+    def read(
+        cls, run: RunDir, checkpoint: Checkpoint | None = None, in_full: bool = True
+    ) -> "Identity":
+        """Of the run in a folder. A checkpoint speaks for itself if the folder has another run.
+
+        Unless `in_full`, a run without identity.json is spared reading its large origin.npz.
+        """
         remedy = "Restore or remove it."
         stored = read_stored("identity", run.identity_file, _parsed, remedy)
         if checkpoint is None:
@@ -102,7 +107,7 @@ class Identity:
         classes = tuple(header["classes"])
         samples = Samples(header["training_fingerprint"], header["training_images"], classes)
         if stored is None:
-            former = former_identity(run.path, samples.fingerprint)
+            former = former_identity(run.path, samples.fingerprint if in_full else "")
             samples = samples.with_contents(former.contents[: samples.count])
             return cls(checkpoint.config, samples, former.start, former.code)
         if stored["samples"].differ_from(samples):

@@ -59,7 +59,7 @@ def run_state(
     checkpoint = checkpoint or newest_header(run.checkpoints)
     if not (checkpoint or run.config_file.exists()):
         return RunState(run, "missing", [*_of_foreign_files(run)])
-    stored = Identity.read(run, checkpoint)
+    stored = Identity.read(run, checkpoint, in_full=bool(wanted.samples))
     outcome = _outcome_for(run, wanted.config) if as_recorded else None
     if not (outcome or run.has_trained()):  # any command may take the folder over
         return RunState(run, "missing")

@@ -246,6 +246,24 @@ def test_an_ensemble_is_scored_again_after_its_runs_were_under_edited_code():
     assert dndfnet.evaluate(runs)["top1_error"] > error + 30
 
 
+def test_the_features_of_a_backbone_are_stored_anew_after_it_is_edited(small):
+    def train(gain):
+        @dndfnet.register_backbone("gained")
+        class Gained(torch.nn.Conv2d):
+            def __init__(self):
+                super().__init__(3, 16, 3)
+
+            def forward(self, images):
+                return gain * super().forward(images)
+
+        frozen = "backbone.name=gained", "backbone.taps=1", "backbone.frozen=true"
+        one_view = "data.train_crop=resize", "data.eval_crop=resize", "data.flip=false"
+        dndfnet.train(*small, *frozen, *one_view, "data.cache_dir=cache", "data.workers=0")
+        return len([*Path("cache").rglob("features-*.npy")])
+
+    assert [train(1.0), train(2.0)] == [2, 4]
+
+
 def test_sides_that_differ_in_precision_each_grow_into_folders_of_their_own():
     sides = "head=forest", "precision=float32,bfloat16", "forest.lr_multiplier=0.001,0.01"
     succeed("train", *FAIR, *sides, "sweep.growth=1")
