@@ -21,14 +21,8 @@ BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 def _may_have_our_batch_norm(config: Any) -> bool:
     """GoogLeNet's side layers follow it on any backbone, and a plug-in may ask for it."""
-    from dndfnet.config.registry import is_plugin_backbone  # which imports this module
-
-    name, has_side_layers = config.backbone.name, config.network.side_layers
-    return (
-        name == "googlenet"
-        or is_plugin_backbone(name)
-        or (has_side_layers and _has_three_taps(config))
-    )
+    has_side_layers = config.network.side_layers and _has_three_taps(config)
+    return config.backbone.name == "googlenet" or config.has_plugin_backbone or has_side_layers
 
 
 def _has_three_taps(config: Any) -> bool:

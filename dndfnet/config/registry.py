@@ -24,7 +24,12 @@ _OURS: dict[str, type[Settings]] = {
     "ensemble": EnsembleConfig,
     "mlp": MlpConfig,
 }
-_GROUPS = "sweep", "study", "stages"
+# A head's settings go under its name, so it cannot have that of a run's setting or of a study's.
+_TAKEN = {
+    *("experiment", "run_dir", "init_from", "seed", "device", "precision", "deterministic"),
+    *("head", "evaluate", "planned", "data", "backbone", "network", "train", "checkpoint"),
+    *("cluster", "wandb", "config_dir", "sweep", "study", "stages"),
+}
 _SETTINGS = dict(_OURS)
 _FORESTS = {"forest"}
 _CODE: dict[str, PluginCode] = {}  # of each plug-in, by the override that chooses it
@@ -39,27 +44,25 @@ def register_head(name: str) -> Callable[[T], T]:
     """
 
     def register(kind: T) -> T:
-        from dndfnet.config.run import Config
-
         if name in _OURS and name not in HEADS and kind.__module__.startswith("dndfnet."):
             HEADS[name] = kind
             return kind
-        if not name.isidentifier() or name in {
-            *dir(Config),
-            *Config.model_fields,
-            *_OURS,
-            *_GROUPS,
-        }:
+        if not name.isidentifier() or name in {*_TAKEN, *_OURS, *dir(Settings)}:
             raise UserError(f"A head cannot be called {name!r}. Give one word that is no setting.")
         is_a_forest = getattr(kind, "takes_forest_settings", False)
-        own = _arguments(kind, ["width", "classes", *["forest"] * is_a_forest])
-        rate = PositiveFloat, setting(getattr(kind, "lr_multiplier", 1.0), "Its rate over train.lr")
-        fields: dict[str, Any] = own if is_a_forest else {"lr_multiplier": rate} | own
+        if is_a_forest:
+            arguments = _arguments(kind, ["width", "classes", "forest"])
+            fields = arguments
+            _FORESTS.add(name)
+        else:
+            arguments = _arguments(kind, ["width", "classes"])
+            rate = setting(getattr(kind, "lr_multiplier", 1.0), "Its rate over train.lr")
+            fields = {"lr_multiplier": (PositiveFloat, rate)} | arguments
+            _FORESTS.discard(name)
         _SETTINGS[name] = create_model(name, __base__=Settings, **fields)
         _CODE[f"head={name}"] = PluginCode(kind)
-        (_FORESTS.add if is_a_forest else _FORESTS.discard)(name)
         HEADS[name] = lambda width, classes, given, *forest: kind(
-            width, classes, *forest, **{key: getattr(given, key) for key in own}
+            width, classes, *forest, **{key: getattr(given, key) for key in arguments}
         )
         return kind
 

@@ -11,7 +11,7 @@ from dndfnet.config import data
 from dndfnet.config.base import Settings, setting
 from dndfnet.config.data import DataConfig
 from dndfnet.config.model import BackboneConfig, ForestConfig, NetworkConfig, SoftmaxConfig
-from dndfnet.config.registry import head_names, head_settings, is_forest_head
+from dndfnet.config.registry import head_names, head_settings, is_forest_head, is_plugin_backbone
 from dndfnet.config.training import CheckpointConfig, ClusterConfig, TrainConfig, WandbConfig
 from dndfnet.config.validation import checked
 from dndfnet.errors import UserError
@@ -137,11 +137,15 @@ class Config(Settings):
 
     @property
     def head_settings(self) -> Any:
-        own = getattr(self, self.head, {})
-        if isinstance(own, Settings):
-            return own
+        if self.head in type(self).model_fields:
+            return getattr(self, self.head)
         kind = head_settings(self.head)
-        return checked(kind, kind.defaults() | own, within=self.head)
+        given = (self.model_extra or {}).get(self.head, {})
+        return checked(kind, kind.defaults() | given, within=self.head)
+
+    @property
+    def has_plugin_backbone(self) -> bool:
+        return is_plugin_backbone(self.backbone.name)
 
     @property
     def has_trees(self) -> bool:
@@ -194,10 +198,9 @@ class Config(Settings):
         return {k: v for k, v in flatten(self.model_dump(mode="json")).items() if k not in idle}
 
     def is_of_another_head(self, key: str) -> bool:
-        return key.partition(".")[0] in set(head_names()) - {
-            self.head,
-            self.rate_key.partition(".")[0],
-        }
+        group = key.partition(".")[0]
+        its_groups = self.head, self.rate_key.partition(".")[0]
+        return group in head_names() and group not in its_groups
 
 
 _DECLARED = Config.declarations()

@@ -13,6 +13,7 @@ import torch
 
 import dndfnet
 from dndfnet.config import registry
+from dndfnet.config.run import Config
 from dndfnet.errors import UserError
 from dndfnet.launch.settings import run_config
 from dndfnet.models.network import Network
@@ -149,7 +150,7 @@ def test_mistakes_in_a_plug_in_are_named():
         def forward(self, features):
             return self.linear(features)
 
-    for taken in ("forest", "train", "my head"):
+    for taken in (*Config.model_fields, "mlp", "sweep", "my head"):
         with pytest.raises(UserError, match="cannot be called"):
             dndfnet.register_head(taken)(Narrow)
     dndfnet.register_head("narrow")(Narrow)
