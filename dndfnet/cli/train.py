@@ -56,7 +56,7 @@ def _work(arguments: Sequence[str]) -> int:
         return 0
     stop = listen_for_stop()  # first of all: Slurm's warning would otherwise kill a starting rank
     part, stage = _part(flags), values.get("--stage")
-    wanted = api.compose(overrides + ["--multirun"] * ("--part" in values))
+    wanted = api.compose([*overrides, "--multirun"] if "--part" in values else overrides)
     if stage and (isinstance(wanted, Config) or stage not in wanted.file.stages):
         raise UserError(f"Give the run_dir of a study that has begun and has a stage {stage}.")
     if set(flags) <= {"--check"}:  # the jobs of an array would all repeat it

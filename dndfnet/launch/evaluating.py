@@ -47,10 +47,11 @@ def evaluate_runs(settings: EvalConfig, ranks: Ranks) -> Path:
     if settings.baseline:
         runs.append(open_baseline(settings, ranks))
     of_forests = forest_options(settings.paths, settings.temperature)
-    require_forest([each.config for own in runs for each in own], of_forests)
-    requests = [Request(own, settings, as_ensemble=True) for own in runs]
-    run, *others = rows = cast(list[Row], score_rows(requests, ranks, paired=True))
-    if others:
+    require_forest([run.config for side in runs for run in side], of_forests)
+    requests = [Request(side, settings, as_ensemble=True) for side in runs]
+    rows = cast(list[Row], score_rows(requests, ranks, paired=True))
+    run = rows[0]
+    if settings.baseline:
         rows = [with_training_errors(row, ranks) for row in rows]
     folder = Path(settings.out) if settings.out else _folder_of(run)
     if not ranks.is_first:
@@ -67,7 +68,7 @@ def evaluate_runs(settings: EvalConfig, ranks: Ranks) -> Path:
     if folder == directory.eval and not of_forests and run.first.saved:
         mode = run.first.config.wandb.mode if directory.config_file.exists() else "disabled"
         with mirrored_to_wandb(directory, mode, run.first.steps_per_epoch):
-            pass
+            pass  # which sends the report
     return folder
 
 

@@ -36,4 +36,5 @@ def predict(
             for row, file in enumerate(map(images.name, batch.indices.tolist())):
                 top = zip(labels[row], shares[row], strict=True)
                 guesses = [Guess(model.classes[c], model.class_names[c], s) for c, s in top]
-                yield file, guesses, why and card(model, file, batch.images[row], why[row], k)
+                explanation = card(model, file, batch.images[row], why[row], k) if why else None
+                yield file, guesses, explanation

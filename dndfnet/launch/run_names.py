@@ -21,13 +21,11 @@ def default_folders(
 ) -> list[Path]:
     """The folders that may hold the command's work, and last of all one that is free."""
     named = _named(experiment, overrides, without=ignored)
-    former = _named(experiment, overrides)  # as earlier releases had it, and the first ones:
-    first = _named(experiment, overrides, without=ADJUSTABLE)
-    folders = [
-        folder
-        for stem in (former, named)
-        for folder in (stem, *sorted(stem.parent.glob(f"{stem.name}_[0-9]*")))
-    ] + [first]
+    # A run may also have been named after all its overrides, or without the adjustable ones.
+    folders = []
+    for stem in (_named(experiment, overrides), named):
+        folders += [stem, *sorted(stem.parent.glob(f"{stem.name}_[0-9]*"))]
+    folders.append(_named(experiment, overrides, without=ADJUSTABLE))
     numbered = (Path(f"{named}_{number}") if number > 1 else named for number in count(1))
     return [*filter(_run_in, dict.fromkeys(folders)), next(filterfalse(_run_in, numbered))]
 
@@ -53,7 +51,9 @@ def difference_from(config: Config) -> str | None:
     if runs_in(Path(config.run_dir)):
         return "is a sweep."
     found = _state_with_inputs(config).mismatch("schedule")
-    return found and found.cause + "." * ("\n" not in found.cause)
+    if found is None:
+        return None
+    return found.cause if "\n" in found.cause else f"{found.cause}."
 
 
 def _state_with_inputs(config: Config) -> RunState:
@@ -84,12 +84,12 @@ def _run_in(folder: Path) -> RunDir | None:
 
 
 def _named(experiment: str, overrides: Sequence[Override], without: Container[str] = ()) -> Path:
-    labels = [
-        label(override)
-        for override in overrides
-        if (key := override.key_or_group) == "data.root"
-        or not (key == "experiment" or key in without or is_operational(key))
-    ]
+    labels = []
+    for override in overrides:
+        key = override.key_or_group
+        is_left_out = key == "experiment" or key in without or is_operational(key)
+        if key == "data.root" or not is_left_out:
+            labels.append(label(override))
     return Path("runs", folder_name([experiment, *sorted(labels)])).absolute()
 
 
@@ -103,6 +103,6 @@ def label(override: Override) -> str:
 def folder_name(labels: Iterable[str]) -> str:
     name = "_".join(labels)
     safe = re.sub(r"[^\w.+-]+", "-", name, flags=re.ASCII)[:120]
-    return (
-        name if safe == name else f"{safe}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
-    )
+    if safe == name:
+        return name
+    return f"{safe}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"

@@ -55,9 +55,10 @@ def group_settings(
         for each in arguments
         if (key := each.partition("=")[0]).lstrip("+").partition(".")[0] == group
     }
-    own, others = take_own(arguments, keys)
-    name, holder = own.pop(group, None), _holder(kind, group)
-    values = composed(holder, parse([f"{key}={value}" for key, value in own.items()], ()))
+    of_the_group, others = take_own(arguments, keys)
+    name = of_the_group.pop(group, None)
+    holder = _holder(kind, group)
+    values = composed(holder, parse([f"{key}={value}" for key, value in of_the_group.items()], ()))
     return getattr(checked(holder, values), group), name, others
 
 
@@ -86,9 +87,12 @@ def _in_default_folder(values: dict[str, Any], overrides: Sequence[Override]) ->
     *taken, new = default_folders(values["experiment"], overrides, ignored)
     difference = None
     for folder in taken:
-        if not (difference := difference_from(config := placed(folder))):
+        config = placed(folder)
+        difference = difference_from(config)
+        if not difference:
             return config
-    if (folder := next_free_folder(taken, new)) == new and difference:
+    folder = next_free_folder(taken, new)
+    if folder == new and difference:
         log.warning(f"This is a new run, because {taken[-1]} {difference}")
     return placed(folder)
 
@@ -102,8 +106,8 @@ def scoring_of(config: Config, *overrides: str) -> EvalConfig:
     """With the data where it is now, which may have moved since the last checkpoint was saved."""
     settings = eval_config(overrides)
     data = {k: getattr(config.data, k) if v is None else v for k, v in settings.data.items()}
-    own = {"run": (config.run_dir,), "data": data, "wandb": {"mode": config.wandb.mode}}
-    return settings.model_copy(update=own)
+    of_the_run = {"run": (config.run_dir,), "data": data, "wandb": {"mode": config.wandb.mode}}
+    return settings.model_copy(update=of_the_run)
 
 
 def run_values(overrides: Sequence[Override], *further: Layer) -> dict[str, Any]:

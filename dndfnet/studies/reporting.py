@@ -11,6 +11,7 @@ from pathlib import Path
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.published import TABLE_2
+from dndfnet.evaluation.results import Result
 from dndfnet.evaluation.rows import Row, Tuning, without_repeats
 from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
 from dndfnet.evaluation.tally import MEAN
@@ -68,14 +69,15 @@ def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
             left_out.append(path.name)
     requests = {run.directory.path.name: Request([run], settings) for run in without_repeats(runs)}
     outside = [Request(open_baseline(settings, ranks), settings)] if settings.baseline else []
-    scored, singles = score_rows([*requests.values(), *outside], ranks, paired=False), []
-    for name, each in zip([*requests, None], scored, strict=False):
-        if isinstance(each, Row):
-            singles.append(with_training_errors(each, ranks) if outside else each)
-        elif name is None:
-            raise each
+    scored = score_rows([*requests.values(), *outside], ranks, paired=False)
+    singles = []
+    for name, result in zip([*requests, None], scored, strict=False):
+        if isinstance(result, Row):
+            singles.append(with_training_errors(result, ranks) if outside else result)
+        elif name is None:  # it is the baseline's
+            raise result
         else:
-            log.warning(str(each))
+            log.warning(str(result))
             left_out.append(name)
     baseline = singles.pop() if outside else None
     if not singles:
@@ -88,28 +90,33 @@ def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
             f"The {listing(changed)} changed between these runs, so their errors say nothing of "
             "their settings."
         )
+    if baseline is None:
+        rows = _with_names(rows, settings.names)
+        return Outline("grid", folder.name, rows, [], None, bool(settings.names), notes)
     # A baseline among the sweep's own runs stands for their setting, which is then shown once.
-    own = [n for n, row in enumerate(rows) if baseline and _digests(baseline) <= _digests(row)]
-    if baseline and not own:
-        words = {"name": "baseline", "label": "Baseline", "subject": "the baseline"}
-        rows.append(replace(baseline, facts={"is_outside": True}, **words))  # type: ignore[arg-type]
+    place = next((n for n, row in enumerate(rows) if _digests(baseline) <= _digests(row)), None)
+    if place is None:
+        place = len(rows)
+        named = replace(baseline, name="baseline", label="Baseline", subject="the baseline")
+        rows.append(replace(named, facts={"is_outside": True}))
     rows = _with_names(rows, settings.names)
-    control = rows[own[0] if own else -1] if baseline and rows[1:] else None
-    rivals = [
-        row
-        for row in rows
-        if control and row.shares_samples_with(control) and not _digests(row) & _digests(control)
-    ]
-    if baseline and control:
-        if not any(row.shares_samples_with(control) for row in rows if row is not control):
-            raise UserError(
-                "The baseline and the sweep were scored on different samples or classes, so they "
-                "cannot be paired. Give data.root=DIR and split=val to score all on one set."
-            )
-        if (seeds := len(control.runs)) > len(baseline.runs):
-            notes.append(f"The baseline is one of the settings, so all its {seeds} seeds are used.")
-    pairs = [Pair(row, control, comparisons=len(rivals)) for row in rivals if control]
+    control = rows[place] if len(rows) > 1 else None
+    pairs = _against(control, rows) if control else []
+    if control and (seeds := len(control.runs)) > len(baseline.runs):
+        notes.append(f"The baseline is one of the settings, so all its {seeds} seeds are used.")
     return Outline("grid", folder.name, rows, pairs, control, bool(settings.names), notes)
+
+
+def _against(control: Row, rows: Sequence[Row]) -> list[Pair]:
+    """Each of the rows that was scored on the control's samples, and shares no run with it."""
+    alike = [row for row in rows if row is not control and row.shares_samples_with(control)]
+    if not alike:
+        raise UserError(
+            "The baseline and the sweep were scored on different samples or classes, so they "
+            "cannot be paired. Give data.root=DIR and split=val to score all on one set."
+        )
+    rivals = [row for row in alike if not _digests(row) & _digests(control)]
+    return [Pair(row, control, comparisons=len(rivals)) for row in rivals]
 
 
 def _with_names(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
@@ -131,12 +138,11 @@ def _by_setting(singles: Sequence[Row], name: str) -> list[Row]:
     rows = [Row.of([seeds[seed] for seed in sorted(seeds)]) for seeds in groups.values()]
     keys = varying_settings([row.first.setting for row in rows])
     rows.sort(key=lambda row: [rank(row.first.setting.get(key)) for key in keys])
-    values = [
-        {key: own[key] for key in keys if key in own} for own in (r.first.setting for r in rows)
-    ]
-    return described(
-        [replace(r, values=v, name="" if v else name) for r, v in zip(rows, values, strict=True)]
-    )
+    for number, row in enumerate(rows):
+        setting = row.first.setting
+        values = {key: setting[key] for key in keys if key in setting}
+        rows[number] = replace(row, values=values, name="" if values else name)
+    return described(rows)
 
 
 def _of_a_search(sweep: FairSweep, settings: EvalConfig, ranks: Ranks) -> Outline:
@@ -172,7 +178,8 @@ def _of_a_search(sweep: FairSweep, settings: EvalConfig, ranks: Ranks) -> Outlin
     search, paths = ranks.on_first(winners)
     plan, settings = search.plan, settings.model_copy(update={"split": "val"})
     requests = [
-        Request([open_run(p, None, settings, ranks) for p in own], settings) for own in paths
+        Request([open_run(path, None, settings, ranks) for path in seeds], settings)
+        for seeds in paths
     ]
     rows = []
     for variant, row in zip(plan.trials, score_rows(requests, ranks, paired=True), strict=True):
@@ -189,7 +196,9 @@ def _of_a_search(sweep: FairSweep, settings: EvalConfig, ranks: Ranks) -> Outlin
         ]
     ours, *rivals = rows = _with_names(rows, settings.names)
     share, unit = ours.first.trained_with.data.holdout_share, ours.first.config.unit
-    size = f"{f'{share:.0%} of each class, up to ' if share else ''}{plan.holdout_per_class:,}"
+    size = f"{plan.holdout_per_class:,}"
+    if share:
+        size = f"{share:.0%} of each class, up to {size}"
     return Outline(
         "fair",
         f"{ours.label} against {listing([each.label for each in rivals])}, equally tuned",
@@ -285,34 +294,37 @@ def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outlin
 
 
 def _as_row(study: StagedStudy, name: str, row: Row | None, state: str) -> Row:
-    own = study.file.rows[name]
+    declared = study.file.rows[name]
     facts = {
-        "stage": own.stage,
+        "stage": declared.stage,
         "state": "not scored" if state == "finished" and not row else state,
     }
-    stage, scoring = study.file.stages[own.stage], study.scoring(own.stage)
+    stage, scoring = study.file.stages[declared.stage], study.scoring(declared.stage)
     wanted = len(scoring.planned())
     models = (len(row.runs) if row else wanted) if scoring.as_ensemble else 1
     # A published figure is for so many models and crops, and stands beside no others.
-    protocols = {(each.models, each.crops) for each in TABLE_2 if each.error == own.published}
+    protocols = {(each.models, each.crops) for each in TABLE_2 if each.error == declared.published}
     is_its_protocol = not protocols or (models, scoring.settings.crops) in protocols
     name = re.sub(r"\b\d+ models\b", f"{models} models", name) if scoring.as_ensemble else name
-    published = own.published if is_its_protocol else None
+    published = declared.published if is_its_protocol else None
     if not row:
         return called(Row([], [], published=published, facts=facts), name)
-    if own.predict:
-        head = MEAN if own.predict == MEAN else [*row.result.scores.heads][-1]
+    if declared.predict:
+        head = MEAN if declared.predict == MEAN else [*row.result.scores.heads][-1]
         cost = row.results[0].head_cost if head == row.result.scores.predicts_with else None
-        results = [
-            r and replace(r, scores=replace(r.scores, predicts_with=head), head_cost=cost)
-            for r in (row.ensemble, *row.results)
-        ]
-        row = replace(row, ensemble=results[0], results=[*filter(None, results[1:])])
+
+        def by_that_head(result: Result) -> Result:
+            return replace(
+                result, scores=replace(result.scores, predicts_with=head), head_cost=cost
+            )
+
+        ensemble = by_that_head(row.ensemble) if row.ensemble else None
+        row = replace(row, ensemble=ensemble, results=[*map(by_that_head, row.results)])
     tuning = None
     if stage.tuned_by and (search := study.pilot(stage.tuned_by).search()):
-        variant = study.variant(own.stage)
+        variant = study.variant(declared.stage)
         tuning = _tuning(search, variant, row) if search.scored(variant) else None
-    changes = " ".join(dict.fromkeys(study.changes(own.stage)))
+    changes = " ".join(dict.fromkeys(study.changes(declared.stage)))
     obstacles = [f"the command changed its settings ({changes})"] if changes else []
     failed = 0 if scoring.as_ensemble else wanted - len(row.runs)
     row = replace(row, tuning=tuning, failed_seeds=failed, obstacles=obstacles)

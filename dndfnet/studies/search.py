@@ -57,7 +57,7 @@ class Plan(BaseModel):
 
 @dataclass(frozen=True)
 class Search:
-    """As it stood when it was opened."""
+    """A sweep's plan, with its trials' outcomes as they were when they were first asked for."""
 
     folder: Path
     plan: Plan
@@ -87,24 +87,23 @@ class Search:
         """The trials that learnt, best first: by error, and then by log-loss."""
         ended = [(trial, self.outcomes[trial.name]) for trial in self.plan.trials[variant]]
         learnt = [(trial, outcome) for trial, outcome in ended if outcome and not outcome.failure]
-        return sorted(learnt, key=lambda each: (each[1].errors[self.plan.k], each[1].log_loss))
+        return sorted(learnt, key=lambda pair: (pair[1].errors[self.plan.k], pair[1].log_loss))
 
     def winner(self, variant: str) -> Trial:
         return self.scored(variant)[0][0]
 
     def dead_variants(self) -> list[str]:
         """Once all the trials have ended, those of which none learnt."""
-        has_ended = all(self.outcomes.values())
-        return [each for each in self.plan.trials if has_ended and not self.scored(each)]
+        if not all(self.outcomes.values()):
+            return []
+        return [variant for variant in self.plan.trials if not self.scored(variant)]
 
     def edges(self, variant: str) -> dict[str, str]:
         """The tuned numbers of which the winner has the "lowest" or the "highest"."""
         edges = {}
         for key, value in self.winner(variant).settings.items():
             tried = [trial.settings.get(key) for trial in self.plan.trials[variant]]
-            numbers = [
-                each for each in tried if isinstance(each, int | float) and type(each) is not bool
-            ]
+            numbers = [other for other in tried if type(other) in (int, float)]
             # No setting goes below zero.
             if value in numbers and value and value in (min(numbers), max(numbers)):
                 edges[key] = "highest" if value == max(numbers) else "lowest"
@@ -120,9 +119,11 @@ class Search:
         return sum(trial.is_grown for trial in next(iter(self.plan.trials.values())))
 
     def needs_to_grow(self) -> bool:
-        has_room = self.grown < self.plan.growth and not self.plan.max_steps
-        can_grow = has_room and all(self.outcomes.values())
-        return can_grow and not self.dead_variants() and any(map(self.open_edges, self.plan.trials))
+        if self.grown >= self.plan.growth or self.plan.max_steps:
+            return False
+        if not all(self.outcomes.values()) or self.dead_variants():
+            return False
+        return any(map(self.open_edges, self.plan.trials))
 
     def has_winners(self) -> bool:
         return all(self.outcomes.values()) and not (self.dead_variants() or self.needs_to_grow())

@@ -197,12 +197,13 @@ class StagedStudy(Study):
     def scoring(self, name: str) -> Scoring:
         """Of a stage that trains or scores. It is on the validation samples, unless told not."""
         stage = self.file.stages[name]
-        grids = [self.work(each) for each in stage.models or [name]]
-        own = [f"{k}={v}" for k, v in self._given(name).items()] if stage.models else []
+        models = [self._grid(trained) for trained in stage.models or [name]]
+        given = (
+            [f"{key}={value}" for key, value in self._given(name).items()] if stage.models else []
+        )
         with of_stage(name):
             first = self.configs((stage.models or [name])[0])[0]
-            settings = scoring_of(first, "split=val", *shlex.split(self.file.scoring), *own)
-        models = [each for each in grids if isinstance(each, Grid)]
+            settings = scoring_of(first, "split=val", *shlex.split(self.file.scoring), *given)
         return Scoring(self.folder / name, models, settings, bool(stage.models) and stage.ensemble)
 
     def scoring_of_a_run(self, name: str, config: Config) -> Scoring | None:

@@ -23,7 +23,7 @@ def overview(folder: Path) -> str:
     if study := open_study(folder):
         return "\n".join(_of_a_study(study))
     if runs := statuses_in(folder):
-        row = _row(folder.resolve().name, runs[0].state, runs, runs[0].gpu_hours)
+        row = _row(folder.resolve().name, runs[0].state, runs[0], runs[0].gpu_hours)
         return "\n".join([_table([row]), *_remarks(runs[0])])
     if trials := [*folder.glob("trials.jsonl"), *sorted(folder.glob("?" * 12 + ".json"))]:
         return _of_stored_trials(trials)
@@ -36,40 +36,62 @@ def overview(folder: Path) -> str:
 def _table(rows: Sequence[Sequence[Cell]]) -> str:
     text = Table("status", "", _COLUMNS, rows).text()
     has_errors = any(row[-1] is not None for row in rows)
-    return text + "\nErrors are on a run's hold-out, if it has one." * has_errors
+    if has_errors:
+        text += "\nErrors are on a run's hold-out, if it has one."
+    return text
 
 
 def _of_a_study(study: Study) -> Iterator[str]:
-    rows, remarks = [], []
+    rows: list[list[Cell]] = []
+    remarks: list[str] = []
     for name in study.file.in_order():
-        work, state = study.work(name), study.state(name)
-        runs = work.statuses()
-        is_one_run = [run.folder for run in runs] == [work.folder]
-        if name:
-            rows.append(_row(name, state, runs if is_one_run else [], study.spent(name) or None))
-        if not (is_one_run or (name and state == "finished")):
-            indent, begun = "  " * bool(name), {run.folder for run in runs}
-            rows += [_row(indent + r.folder.name, r.state, [r], r.gpu_hours) for r in runs]
-            waiting = {each.folder for each in work.planned()} - begun if runs or not name else ()
-            rows += [
-                _row(indent + f.name, "waiting", [], None) for f in sorted(filter(None, waiting))
-            ]
-        of_runs = defaultdict(list)
-        for run in runs:
-            for remark in _remarks(run):
-                of_runs[remark].append(run.folder.relative_to(study.folder))
-        for remark, (first, *more) in of_runs.items():
-            remarks.append(f"{first}{f' and {len(more)} more' * bool(more)}: {remark}")
-        said = [
-            *([] if runs else read_journal(work.folder).get("warnings", [])),
-            study.obstacle(name),
-        ]
-        if state == "halted":
-            said.append(study.note(name).read_text("utf-8").strip())
-        remarks += [f"{name}: {each}" for each in said if each]
+        state, runs = study.state(name), study.work(name).statuses()
+        rows += _rows_of_a_stage(study, name, state, runs)
+        remarks += _remarks_on_runs(runs, study.folder)
+        remarks += [f"{name}: {remark}" for remark in _remarks_on_a_stage(study, name, state, runs)]
     yield _table(rows) if rows else "No run has begun yet."
     yield from _what_is_left(study)
     yield from dict.fromkeys(remarks)
+
+
+def _rows_of_a_stage(
+    study: Study, name: str, state: str, runs: Sequence[Status]
+) -> Iterator[list[Cell]]:
+    """The stage's own row, and below it its runs'. A sweep's one stage has no name and no row."""
+    work = study.work(name)
+    is_one_run = [run.folder for run in runs] == [work.folder]
+    if name:
+        yield _row(name, state, runs[0] if is_one_run else None, study.spent(name) or None)
+    if is_one_run or (name and state == "finished"):
+        return
+    indent = "  " if name else ""
+    for run in runs:
+        yield _row(indent + run.folder.name, run.state, run, run.gpu_hours)
+    if runs or not name:
+        planned = {run.folder for run in work.planned() if run.folder}
+        for folder in sorted(planned - {run.folder for run in runs}):
+            yield _row(indent + folder.name, "waiting", None, None)
+
+
+def _remarks_on_runs(runs: Sequence[Status], within: Path) -> Iterator[str]:
+    """Each remark once, with the first run that it is about."""
+    folders = defaultdict(list)
+    for run in runs:
+        for remark in _remarks(run):
+            folders[remark].append(run.folder.relative_to(within))
+    for remark, (first, *others) in folders.items():
+        yield f"{first} and {len(others)} more: {remark}" if others else f"{first}: {remark}"
+
+
+def _remarks_on_a_stage(
+    study: Study, name: str, state: str, runs: Sequence[Status]
+) -> Iterator[str]:
+    if not runs:  # it may pack or score, and then has a journal of its own
+        yield from read_journal(study.work(name).folder).get("warnings", [])
+    if obstacle := study.obstacle(name):
+        yield obstacle
+    if state == "halted":
+        yield study.note(name).read_text("utf-8").strip()
 
 
 def _what_is_left(study: Study) -> Iterator[str]:
@@ -101,21 +123,26 @@ def _of_stored_trials(files: Sequence[Path]) -> str:
     return Table("trials", "", ["Steps", *_COLUMNS[-2:], "Log-loss", "Overrides"], rows).text()
 
 
-def _row(name: str, state: str, runs: Sequence[Status], spent: float | None) -> list[Cell]:
-    if not runs:
+def _row(name: str, state: str, run: Status | None, spent: float | None) -> list[Cell]:
+    if run is None:
         return [name, state, None, None, spent, None, None, None]
-    (run,) = runs
-    hours = run.hours_left
-    left = None if not hours else f"{hours:,.1f} h" if hours > 1.5 else f"{60 * hours:.1f} min"
+    steps = f"{run.step:,} of {run.last_step:,}"
     errors = [run.scores.get(f"held_out_top{k}_error") for k in (1, 5)]
     epoch = f"{run.scores['epoch']:.4g}" if run.scores else None
-    return [name, state, f"{run.step:,} of {run.last_step:,}", left, spent, epoch, *errors]
+    return [name, state, steps, _duration(run.hours_left), spent, epoch, *errors]
+
+
+def _duration(hours: float | None) -> str | None:
+    if not hours:
+        return None
+    return f"{hours:,.1f} h" if hours > 1.5 else f"{60 * hours:.1f} min"
 
 
 def _remarks(run: Status) -> Iterator[str]:
     if curve := waypoints(run.config, run.steps_per_epoch, "held_out_top5_error"):
         now = run.scores.get("epoch", 0)
-        before, after = [e for e in curve if e <= now][-1:], [e for e in curve if e > now][:1]
-        near = " and ".join(f"{curve[epoch]:g}% at epoch {epoch}" for epoch in before + after)
+        passed = [epoch for epoch in curve if epoch <= now]
+        ahead = [epoch for epoch in curve if epoch > now]
+        near = " and ".join(f"{curve[n]:g}% at epoch {n}" for n in passed[-1:] + ahead[:1])
         yield f"By eye, the paper's figure 5 has a top-5 error of {near}."
     yield from run.warnings

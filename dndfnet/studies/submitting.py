@@ -90,11 +90,11 @@ class _Queue:
         self, study: StagedStudy, flags: Sequence[str], environment: Mapping[str, str]
     ) -> None:
         self._study, self._flags = study, flags
-        own = _SET_BY_A_JOB if "SLURM_JOB_ID" in environment else ()
+        of_this_job = _SET_BY_A_JOB if "SLURM_JOB_ID" in environment else ()
         self._environment = {
             key: value
             for key, value in environment.items()
-            if not (_NOT_INHERITED.fullmatch(key) or key in own)
+            if not (_NOT_INHERITED.fullmatch(key) or key in of_this_job)
         }
         # Every command must ask the cluster that the jobs go to.
         self._clusters = [flag for flag in flags if flag.partition("=")[0] in _CLUSTERS]
@@ -112,7 +112,8 @@ class _Queue:
         self, name: str, tasks: list[int], waits: list[str], size: Resources, script: list[str]
     ) -> None:
         """`waits` has the kind of dependency, and then the stages."""
-        (how, *needs), jobs = waits, self._jobs[name]
+        how, *needs = waits
+        jobs = self._jobs[name]
         if self._renewed & {*needs} and (stale := [j for j in jobs if j.state == "PENDING"]):
             self._slurm("scancel", *(job.id for job in stale))  # they wait for jobs that have gone
             jobs[:] = [job for job in jobs if job not in stale]
@@ -122,16 +123,16 @@ class _Queue:
         stage = self._study.file.stages.get(name)
         is_an_array = bool(stage and stage.jobs > 1)
         logs = str(self._study.folder / "logs").replace("%", "%%")
-        own = [f"--job-name={name}.{self._tag}", "--kill-on-invalid-dep=yes"]
-        own.append(f"--output={logs}/{name}-{'%A_%a' if is_an_array else '%j'}.out")
+        ours = [f"--job-name={name}.{self._tag}", "--kill-on-invalid-dep=yes"]
+        ours.append(f"--output={logs}/{name}-{'%A_%a' if is_an_array else '%j'}.out")
         if is_an_array:
-            own.append(f"--array={','.join(map(str, missing))}")
+            ours.append(f"--array={','.join(map(str, missing))}")
         if before := [job.id for each in needs for job in self._jobs[each]]:
-            own.append(f"--dependency={':'.join([how, *before])}")
+            ours.append(f"--dependency={':'.join([how, *before])}")
         given = [*self._flags, *shlex.split(stage.sbatch if stage else "")]
         if not size.gpus_a_node:  # Slurm refuses these without a GPU
             given = [flag for flag in given if "-per-gpu" not in flag]
-        flags = [*own, *self._sizes(size, given), *given]
+        flags = [*ours, *self._sizes(size, given), *given]
         try:
             number = self._slurm("sbatch", "--parsable", *flags, *script).strip().partition(";")[0]
         except UserError as error:
@@ -146,20 +147,21 @@ class _Queue:
 
     def _sizes(self, size: Resources, given: Sequence[str]) -> list[str]:
         """stage.sh asks for nothing itself, so these are all of a job's resources."""
-        each, kind = size.gpus_a_node, self._study.settings.gpu_type
+        gpus, kind = size.gpus_a_node, self._study.settings.gpu_type
         sizes = [
             f"--nodes={size.nodes}",
-            f"--ntasks-per-node={each or 1}",
+            f"--ntasks-per-node={gpus or 1}",
             f"--time={size.hours}:00:00",
         ]
-        if each and self._study.config.device != "cpu":
-            sizes.append(f"--gpus-per-node={f'{kind}:{each}' if kind else each}")
+        if gpus and self._study.config.device != "cpu":
+            sizes.append(f"--gpus-per-node={f'{kind}:{gpus}' if kind else gpus}")
         # Slurm refuses these beside --mem-per-cpu or --cpus-per-gpu, which a site may demand.
         for start, flag in {
             "--mem": f"--mem={size.gb_a_node}G",
             "--cpus": f"--cpus-per-task={size.cpus_a_rank}",
         }.items():
-            sizes += [] if any(own.startswith(start) for own in given) else [flag]
+            if not any(theirs.startswith(start) for theirs in given):
+                sizes.append(flag)
         return sizes
 
     def _listed(self) -> dict[str, list[_Job]]:
