@@ -103,7 +103,7 @@ class Search:
         edges = {}
         for key, value in self.winner(variant).settings.items():
             tried = [trial.settings.get(key) for trial in self.plan.trials[variant]]
-            numbers = [other for other in tried if type(other) in (int, float)]
+            numbers: list[Any] = [other for other in tried if type(other) in (int, float)]
             # No setting goes below zero.
             if value in numbers and value and value in (min(numbers), max(numbers)):
                 edges[key] = "highest" if value == max(numbers) else "lowest"

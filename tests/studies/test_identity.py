@@ -15,6 +15,8 @@ from safetensors.torch import save_file
 import dndfnet
 from dndfnet.config import registry
 from dndfnet.errors import UserError
+from dndfnet.inference.starting_weights import start_of
+from dndfnet.launch.settings import run_config
 from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.runtime.status import Status
@@ -129,6 +131,20 @@ def test_heads_that_started_from_other_weights_get_no_verdict(small, source):
     assert again != softmax
     assert_no_verdict(dndfnet.evaluate(forest, f"baseline={softmax}"), "starting weights")
     assert "no verdict" not in cautions(dndfnet.evaluate(forest, f"baseline={again}"))
+
+
+def test_the_weights_that_timm_has_fetched_are_part_of_a_start(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    config = run_config(["backbone.name=resnet18.a1_in1k", "backbone.pretrained=true"])
+    starts = [start_of(config)]
+    model = Path("hub/models--timm--resnet18.a1_in1k")
+    (model / "refs").mkdir(parents=True)
+    for revision in ("one", "two"):
+        (model / "refs/main").write_text(revision)
+        (model / "snapshots" / revision).mkdir(parents=True)
+        (model / "snapshots" / revision / "model.safetensors").write_text(revision)
+        starts.append(start_of(config))
+    assert starts[0] == "" and len({*starts}) == 3
 
 
 @pytest.mark.parametrize("copied_at", ["null", "2"])
@@ -291,16 +307,16 @@ def test_other_seeds_do_not_let_a_grid_grow_again():
         assert search.grown == 1 and search.is_finished()
 
 
-@pytest.mark.parametrize("kind", ["sweep", "study"])
+@pytest.mark.parametrize("kind", ["sweep", "study", "job"])
 def test_the_same_command_writes_the_outcome_that_a_kill_prevented(kind):
     command = FAIR
-    if kind == "study":
+    if kind != "sweep":
         command = [write_study(Path(), OVERLAPPING), "data.root=x.npz", "run_dir=s"]
     with mock.patch.object(studies, "record_outcome", side_effect=Killed), pytest.raises(Killed):
         dndfnet.train(*command)
     (run,) = (file.parent for file in Path("s").rglob("config.yaml"))
     assert not (run / "trial.json").exists()
-    dndfnet.train(*command)
+    succeed("train", *(["--stage=forest", "run_dir=s"] if kind == "job" else command))
     assert json.loads((run / "trial.json").read_text())["is_whole"]
     assert len(RunDir(run).read_provenance()["starts"]) == 1
 
