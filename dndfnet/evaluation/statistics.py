@@ -1,5 +1,6 @@
 """How sure an error or a difference is. Errors are per cent, and intervals are at 95%."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,8 +77,15 @@ class OverSeeds:
         return min(half * float(1 + ndtri(_POWER) / ndtri(1 - _CHANCE / 2)), 100)
 
 
-def over_seeds(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> OverSeeds:
+def over_seeds(
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    comparisons: int = 1,
+    partners: Sequence[int] | None = None,
+) -> OverSeeds:
     """From each run's error on each sample, [runs, samples].
+
+    If the runs are paired, `partners` has the place in `theirs` of each of our runs' partner.
 
     Seeds of a convex model hardly differ, and any luck in the choice of samples would then pass
     for a clear difference. So the two margins are added, in quadrature as Zou and Donner do.
@@ -87,7 +95,11 @@ def over_seeds(ours: np.ndarray, theirs: np.ndarray, comparisons: int = 1) -> Ov
     by_sample = paired(ours.mean(0), theirs.mean(0), comparisons)
     by_seed = None
     if min(len(ours), len(theirs)) > 1:
-        by_seed = welch_interval(100 * ours.mean(1), 100 * theirs.mean(1), chance)
+        our_runs, their_runs = 100 * ours.mean(1), 100 * theirs.mean(1)
+        if partners is None:
+            by_seed = welch_interval(our_runs, their_runs, chance)
+        else:
+            by_seed = paired_interval(our_runs, their_runs[list(partners)], chance)
     gap = by_sample.difference
     below, above = np.hypot(np.subtract(by_sample.interval, gap), np.subtract(by_seed or gap, gap))
     interval = _possible(gap - below, gap + above)
@@ -115,6 +127,17 @@ def welch_interval(
     freedom = variances.sum() ** 2 / (variances**2 / [len(side) - 1 for side in sides]).sum()
     gap = sides[0].mean() - sides[1].mean()
     return _student(gap, variances.sum(), freedom, chance)
+
+
+def paired_interval(
+    ours: ArrayLike, theirs: ArrayLike, chance: float = _CHANCE
+) -> tuple[float, float] | None:
+    """Student's interval on the differences between partners. None if those are all equal."""
+    gaps = np.subtract(ours, theirs)
+    variance = gaps.var(ddof=1) / len(gaps)
+    if variance < 1e-20:
+        return None
+    return _student(gaps.mean(), variance, len(gaps) - 1, chance)
 
 
 def _student(mean: float, variance: float, freedom: float, chance: float) -> tuple[float, float]:
