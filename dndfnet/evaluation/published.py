@@ -45,6 +45,7 @@ LEAF_ENTROPY = {100: 8.6, 1000: 3.6}  # in bits
 # Only what the sources state. A setting that we had to assume cannot be departed from.
 _BOTH: dict[str, Any] = {
     "backbone.name": "googlenet",
+    "backbone.width": 1.0,
     "backbone.batch_norm": False,
     "backbone.frozen": False,
     "backbone.taps": 3,
@@ -83,6 +84,24 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "train.step_epochs": 8,
         "train.step_factor": 0.96,
     },
+}
+# The rules that we added to the paper's method, each with the value that turns it off.
+ADDED_RULES: dict[str, Any] = {
+    "network.standardize_features": False,
+    "train.statistics_samples": None,
+    "forest.catch_up_steps": 0,
+    "forest.fit_when": "before",
+    "forest.fit_from": "uniform",
+    "forest.scouts": None,
+    "forest.level_gain": 1.0,
+    "forest.max_norm": None,
+    "forest.initial_leaves": "uniform",
+}
+# The paper trains from nothing, on all the samples, and all its networks see 100 pixels.
+_OF_THE_PROBLEM = {
+    *("head", "experiment", "init_from", "backbone.init_from", "backbone.pretrained"),
+    *("data.classes", "data.first_classes", "data.train_per_class", "data.val_per_class"),
+    *("data.holdout_per_class", "data.builtin", "data.image_size"),
 }
 _NO_ASSUMPTIONS = {
     *("experiment", "head", "seed", "train.micro_batch_size", "backbone.pretrained"),
@@ -211,16 +230,43 @@ def contents_of(samples: Dataset) -> str:
 
 
 def departures(config: Config, training_images: int) -> dict[str, dict[str, Any]]:
-    """From the published model with the same head. Any other head is itself a departure."""
-    benchmark, count = benchmark_of(config), f"training {config.unit}"
-    ours = config.result_settings() | {count: training_images}
+    """Where a run differs from the published model with its head, our added rules included.
+
+    Any other head is itself a departure.
+    """
+    found = _departing_settings(config)
+    in_the_paper = benchmark_of(config).training_samples
+    if training_images != in_the_paper:
+        found[f"training {config.unit}"] = {"ours": training_images, "published": in_the_paper}
+    return found
+
+
+def leaves_the_paper(config: Config, key: str) -> bool:
+    """Whether overriding `key` has made the run another experiment than the paper's.
+
+    It has not if the value is the paper's, fills a gap in it, or only tunes a rule of ours.
+    """
+    is_a_departure = key in _departing_settings(config) and key not in ADDED_RULES
+    return is_a_departure or key in _OF_THE_PROBLEM
+
+
+def _departing_settings(config: Config) -> dict[str, dict[str, Any]]:
+    benchmark = benchmark_of(config)
+    ours = config.result_settings()
     ours["train.warmup_epochs"] = config.train.warmup
-    own = benchmark.settings.get(config.head, {"head": " or ".join(benchmark.settings)})
-    stated = benchmark.shared | own | {count: benchmark.training_samples}
+    of_the_head = benchmark.settings.get(config.head, {"head": " or ".join(benchmark.settings)})
+    effective = config.effective()
+    rules = {key: off for key, off in ADDED_RULES.items() if key in effective and key in ours}
+    stated = benchmark.shared | of_the_head | rules
+    if (
+        config.backbone.inputs
+    ):  # vectors have no pixels, and the paper does not say how it scales them
+        stated = {key: value for key, value in stated.items() if not key.startswith("data.")}
+        stated.pop("network.standardize_features", None)
     return {
         key: {"ours": ours[key], "published": value}
         for key, value in stated.items()
-        if ours[key] != value and not (config.backbone.inputs and key.startswith("data."))
+        if ours[key] != value
     }
 
 

@@ -52,8 +52,9 @@ def departures(report: Report, records: Sequence[Record]) -> Table:
         rows,
         f"Each run is held against the paper's {report['benchmark']} model with the same head, if "
         "there is one. So a softmax control departs from the paper's softmax wherever it follows "
-        "the forest's recipe. Settings that were never published, such as the forests' learning "
-        "rate, cannot appear.",
+        "the forest's recipe. A rule that we added to the method is a departure, and its published "
+        "value is the one that turns it off. Settings that were never published, such as the "
+        "forests' learning rate, cannot appear.",
     )
 
 

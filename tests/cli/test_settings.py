@@ -26,13 +26,14 @@ def test_the_control_differs_only_in_its_head(experiment, cluster):
 
 
 @pytest.mark.parametrize("experiment", ["paper", "baseline"])
-def test_the_published_experiments_mark_every_setting_and_depart_from_nothing(experiment):
+def test_the_published_experiments_mark_every_setting_and_depart_only_by_our_rules(experiment):
     lines = (REPOSITORY / "conf" / "experiment" / f"{experiment}.yaml").read_text().splitlines()
     settings = [line for line in lines if re.match(r" *(?!experiment)\w+: [^#]", line)]
     assert len(settings) > 25
     assert [line for line in settings if not re.search("# (published|assumed)", line)] == []
     config = run_config([f"experiment={experiment}"])
-    assert published.departures(config, published.TRAINING_IMAGES) == {}
+    allowed = published.ADDED_RULES if experiment == "paper" else {}
+    assert published.departures(config, published.TRAINING_IMAGES).keys() <= allowed.keys()
 
 
 def test_k40_means_float32_in_12_gb():
