@@ -1,5 +1,6 @@
 """Reasons why a difference in error may not mean what it seems to, each as a sentence."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,24 @@ from dndfnet.evaluation.rows import Row
 from dndfnet.evaluation.statistics import margin
 from dndfnet.reports.curves import Curve, history
 from dndfnet.reports.words import listing, sentence
+
+_MOST_RUNS_NAMED = 5
+
+
+def _aimed(row: Row, key: str) -> str:
+    """Gives the override that changes a setting of the row. In a study it names the stage."""
+    stage = row.facts.get("trained_in")
+    return f"stages.{stage}.{key}" if stage else key
+
+
+def _aimed_at_its_search(row: Row, key: str) -> str:
+    pilot = row.facts.get("tuned_by")
+    return f"stages.{pilot}.{key}" if pilot else key
+
+
+def _anew(row: Row) -> str:
+    """A study or a sweep refuses other settings for the runs that it has."""
+    return ", in a new run_dir" if row.tuning or "stage" in row.facts else ""
 
 
 def _training_error(row: Row) -> float | None:
@@ -27,19 +46,18 @@ def poor_fit(loser: Row, winner: Row, at_its_best_rate: bool) -> Iterator[str]:
         return
     config = loser.first.trained_with
     errors = (
-        f"it has {fit:.2f}% top-{loser.k} error on its own training {config.unit}, where "
-        f"{winner.subject} has {held_out:.2f}% on held-out ones"
+        f"it has {fit:.2f}% top-{loser.k} error on its own training {config.unit}, which is more "
+        "than its rival has on unseen ones"
     )
+    epochs = _aimed(loser, "train.epochs")
     if at_its_best_rate:
         state = "fits poorly even at its best rate"
-        fix = "More train.epochs may help it"
+        fix = f"Try more {epochs}"
     else:
-        rate = config.result_settings()[config.rate_key]
+        key, rate = _aimed(loser, config.rate_key), config.result_settings()[config.rate_key]
         state = "is undertrained"
-        fix = (
-            f"Try another {config.rate_key} than {rate:g}, a higher one first, or more train.epochs"
-        )
-    yield sentence(f"{loser.subject} {state}: {errors}. {fix}")
+        fix = f"Try another {key} than {rate:g}, a higher one first, or more {epochs}"
+    yield sentence(f"{loser.subject} {state}: {errors}. {fix}{_anew(loser)}")
 
 
 def at_chance(winner: Row) -> Iterator[str]:
@@ -51,7 +69,9 @@ def at_chance(winner: Row) -> Iterator[str]:
     chance_loss = entr(shares).sum() - np.log(share_scored)
     chance_error = 1 - shares.max() * share_scored
     if winner.log_loss >= chance_loss and winner.errors(1).mean() > 0.75 * chance_error:
-        fix = ", and try more train.epochs" if winner.first.saved else ""
+        fix = ""
+        if winner.first.saved:
+            fix = f", and try more {_aimed(winner, 'train.epochs')}{_anew(winner)}"
         yield sentence(f"{winner.subject} is hardly better than chance. Check the data{fix}")
 
 
@@ -69,19 +89,11 @@ def unknown_fit(loser: Row) -> Iterator[str]:
 
 
 def about_tuning(*rows: Row) -> Iterator[str]:
+    yield from _at_the_edge(rows)
     for row in rows:
         tuning = row.tuning
         if not tuning:
             continue
-        for key, edge in tuning.edges.items():
-            value = f"{key}={as_typed(tuning.settings[key])}"
-            fix = "Add values beyond it"
-            if key == row.first.config.rate_key:
-                fix = f"Give {value} to centre the grid there"
-            yield (
-                f"The best trial of {row.subject} lies at the edge of its grid: {value} is the "
-                f"{edge} value that was tried. {fix}."
-            )
         if "forest.trees" in tuning.settings:
             forest = row.first.config.forest
             counts = [trial["settings"]["forest.trees"] for trial in tuning.trials]
@@ -91,21 +103,51 @@ def about_tuning(*rows: Row) -> Iterator[str]:
         yield "The heads were not tuned equally; the sweep's command, run again, evens them out."
 
 
+def _at_the_edge(rows: Sequence[Row]) -> Iterator[str]:
+    """Rows whose winners lie at the same edge share a sentence."""
+    by_fact = defaultdict(list)
+    for row in rows:
+        if not row.tuning:
+            continue
+        for key, edge in row.tuning.edges.items():
+            value = as_typed(row.tuning.settings[key])
+            override = _aimed_at_its_search(row, key)
+            fix = f"Give {override} a list with values beyond it"
+            if key == row.first.config.rate_key:
+                fix = f"Give {override}={value} to centre the grid there"
+            if "stage" in row.facts:  # a sweep can go on, but a study has trained on its winners
+                fix += _anew(row)
+            by_fact[f"{key}={value} is the {edge} value that was tried. {fix}"].append(row.subject)
+    for fact, subjects in by_fact.items():
+        whose = listing(subjects) if len(subjects) == 1 else f"each of {listing(subjects)}"
+        yield f"The best trial of {whose} lies at the edge of its grid: {fact}."
+
+
 def about_training(*rows: Row) -> Iterator[str]:
-    yield from _unfinished(rows)
+    if runs := unfinished(*rows):
+        yield f"Training has not ended: {runs}."
+    yield from _too_shallow(rows)
     for row in rows:
         if row.failed_seeds:
             yield (
                 f"{row.failed_seeds} of the {row.failed_seeds + len(row.runs)} seeds of "
                 f"{row.subject} failed to learn and are left out, which flatters it."
             )
+        yield from _past_its_best(row)
+
+
+def _too_shallow(rows: Sequence[Row]) -> Iterator[str]:
+    by_size = defaultdict(list)
+    for row in rows:
         leaves, classes = 2**row.first.config.forest.depth, len(row.first.classes)
         if row.has_trees and leaves < classes:
-            yield sentence(
-                f"{row.subject} is held back by its depth: a tree has {leaves:,} leaves for "
-                f"{classes:,} classes, so it cannot give each class a leaf"
-            )
-        yield from _past_its_best(row)
+            by_size[leaves, classes].append(row.subject)
+    for (leaves, classes), subjects in by_size.items():
+        verb = "is held back by its" if len(subjects) == 1 else "are held back by their"
+        yield sentence(
+            f"{listing(subjects)} {verb} depth: a tree has {leaves:,} leaves for {classes:,} "
+            "classes, so it cannot give each class a leaf"
+        )
 
 
 def _past_its_best(row: Row) -> Iterator[str]:
@@ -122,26 +164,29 @@ def _past_its_best(row: Row) -> Iterator[str]:
             yield sentence(
                 f"{row.subject} got worse as it trained: its held-out top-{k} error was "
                 f"{best:.2f}% at epoch {curve.epochs[errors.argmin()]:g}, and {last:.2f}% at "
-                f"epoch {curve.epochs[-1]:g}. Try {_against_overfitting(row)}"
+                f"epoch {curve.epochs[-1]:g}. Try {_against_overfitting(row)}{_anew(row)}"
             )
             return
 
 
 def _against_overfitting(row: Row) -> str:
     if not row.has_trees:
-        return "a higher train.weight_decay"
-    return "a lower forest.max_norm" if row.first.config.forest.max_norm else "forest.max_norm=2"
+        return f"a higher {_aimed(row, 'train.weight_decay')}"
+    bound = _aimed(row, "forest.max_norm")
+    return f"a lower {bound}" if row.first.config.forest.max_norm else f"{bound}=2"
 
 
-def _unfinished(rows: Sequence[Row]) -> Iterator[str]:
+def unfinished(*rows: Row) -> str:
+    """Says which of the rows' runs stopped before their last step. It is empty if none did."""
     early = [
         f"{run.name} is only at step {run.step:,} of {run.total_steps:,}"
         for row in rows
         for run in row.runs
         if run.step < run.total_steps
     ]
-    if early:
-        yield f"Training has not ended: {listing(early)}."
+    if len(early) > _MOST_RUNS_NAMED:
+        return f"{early[0]}, and {len(early) - 1} more runs have steps left"
+    return listing(early) if early else ""
 
 
 def trees_take_turns(forests: Iterable[tuple[ForestConfig, int]]) -> Iterator[str]:

@@ -20,6 +20,7 @@ def _facts(run: Record) -> Iterator[tuple[str, str]]:
         spent = f"step {training['step']:,}, after {time} in steps"
         yield "Checkpoint", f"{training['checkpoint']} ({spent})"
         yield from _circumstances("Trained", training["starts"])
+    yield "Scored set", run["scored"]["data"]
     yield from _circumstances("Scored", [run["scored"]])
 
 

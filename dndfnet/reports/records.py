@@ -5,6 +5,7 @@ from typing import Any
 
 from dndfnet.reports.summary import Outline, Report, ks
 from dndfnet.reports.table import Cell, Estimate
+from dndfnet.reports.words import listing
 
 Record = dict[str, Any]  # a row or a run, as report.json has it
 
@@ -26,6 +27,16 @@ def shown_runs(records: Sequence[Record]) -> Iterator[Record]:
             yield from record["runs"]
         else:
             yield record["runs"][0] | {"name": record["label"]}
+
+
+def scored_set(report: Report) -> str:
+    """Names the samples that were scored, in a sentence. It is empty if there are none yet."""
+    runs = [run for record in scored_records(report) for run in record["runs"]]
+    if not runs:
+        return ""
+    places = list(dict.fromkeys(str(run["scored"]["data"]) for run in runs))
+    split = "hold-out" if report["split"] == "holdout" else "validation"
+    return f"The scores are on {split} {report['unit']} from {listing(places)}."
 
 
 def error_columns(report: Report) -> list[str]:

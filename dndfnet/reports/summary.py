@@ -83,8 +83,6 @@ def summarize(outline: Outline) -> Report:
     report["paper_figures"] = [against_the_figures(row) for row in outline.forests]
 
     cautions = list(outline.cautions)
-    if outline.kind == "study":
-        cautions += about_training(*rows)
     if rows:
         first, *others = outline.featured or rows
         report |= what_was_scored(first, *others)
@@ -100,7 +98,8 @@ def summarize(outline: Outline) -> Report:
 def _verdict_of(outline: Outline) -> Verdict:
     rows = outline.scored
     if outline.kind == "study" and not outline.pairs:
-        return Verdict(f"{len(rows)} of {len(outline.rows)} rows are known.")
+        known = f"{len(rows)} of {len(outline.rows)} rows are known."
+        return Verdict(known, list(about_training(*rows)))
     rivals = [row for row in rows if row is not outline.baseline] or rows
     return verdict(rivals, outline.deciding, is_explored=outline.kind == "grid")
 
@@ -273,7 +272,8 @@ def _run(run: Run, result: Result) -> dict[str, Any]:
         "leaves_in_use": result.leaves_in_use,
         "by_level": result.by_level,
         "by_paths": result.path_use.get("by_paths", []),
-        "scored": result.provenance | {"precision": run.config.precision},
+        "scored": result.provenance
+        | {"precision": run.config.precision, "data": _place(run, result)},
         **{f"train_top{k}_error": error for k, error in (run.training_errors or {}).items()},
         "config": run.trained_with.model_dump(mode="json"),
         "training": None,
@@ -291,6 +291,14 @@ def _run(run: Run, result: Result) -> dict[str, Any]:
             "starts": [start for start in starts if start["step"] < run.step],
         }
     return found
+
+
+def _place(run: Run, result: Result) -> str | None:
+    """Where the scored samples came from, as it was given."""
+    data = run.config.data
+    if result.split == "val" and data.val_root:
+        return data.val_root
+    return data.root or data.builtin
 
 
 def _across(row: Row) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """A report's opening: one sentence, the differences to draw beside it, and a list of cautions.
 
-The sentence claims a win only if the test does and the loser was trained.
+The sentence claims a win only if the test does and both sides were trained to their end.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,13 @@ from dndfnet.errors import counted
 from dndfnet.evaluation.published import BENCHMARKS
 from dndfnet.evaluation.rows import Row
 from dndfnet.evaluation.statistics import error_interval, over_seeds
-from dndfnet.reports.cautions import about_training, at_chance, trees_take_turns
+from dndfnet.reports.cautions import (
+    about_training,
+    about_tuning,
+    at_chance,
+    trees_take_turns,
+    unfinished,
+)
 from dndfnet.reports.comparison import Comparison, Gap, Pair, direction
 from dndfnet.reports.words import listing, sentence
 
@@ -42,12 +48,31 @@ def verdict(rows: Sequence[Row], pairs: Sequence[Pair], is_explored: bool = Fals
     If the rows were only explored, the best is not said to win, since these very scores pick it.
     """
     if is_explored and len(rows) > 1:
-        return _lowest(rows, pairs)
-    if not pairs:
-        return _alone(rows[0])
-    if len(pairs) > 1:
-        return _against_several(pairs)
-    return _on_models(pairs[0]) if pairs[0].is_of_models else _on_methods(pairs[0])
+        found = _lowest(rows, pairs)
+    elif not pairs:
+        found = _alone(rows[0])
+    elif len(pairs) > 1:
+        found = _against_several(pairs)
+    else:
+        found = _on_models(pairs[0]) if pairs[0].is_of_models else _on_methods(pairs[0])
+    if len(rows) > 2 or (is_explored and len(rows) > 1):
+        found = replace(found, cautions=_each_once(found.cautions, rows, pairs))
+    return found
+
+
+def _each_once(cautions: Sequence[str], rows: Sequence[Row], pairs: Sequence[Pair]) -> list[str]:
+    """Replaces what each pair says of its own two rows by the same about all rows together."""
+    by_pairs: set[str] = set()
+    compared: list[Row] = []
+    for pair in pairs:
+        by_pairs.update(about_tuning(pair.ours, pair.theirs))
+        by_pairs.update(about_training(pair.ours, pair.theirs))
+        for row in (pair.ours, pair.theirs):
+            if not any(row is known for known in compared):
+                compared.append(row)
+    others = [row for row in rows if not any(row is known for known in compared)]
+    kept = [caution for caution in cautions if caution not in by_pairs]
+    return [*kept, *about_tuning(*compared), *about_training(*compared, *others)]
 
 
 def _on_methods(pair: Pair, lead: str = "") -> Verdict:
@@ -56,12 +81,13 @@ def _on_methods(pair: Pair, lead: str = "") -> Verdict:
     if not pair.is_of_models:
         ours, theirs = ours.as_one_model(), theirs.as_one_model()
     comparison, gap = pair.comparison, pair.gap(of_means=True)
-    outcome = _outcome(pair.sign(of_means=True), comparison, ours.subject, theirs.subject)
+    outcome = _outcome(pair.sign(of_means=True), pair, ours.subject, theirs.subject)
     words = (
         f"{outcome}, at {mean_error(ours)} top-{ours.k} error against {mean_error(theirs)} "
         f"({gap} over {_covered(ours, theirs, comparison)})"
     )
-    words += _power([pair]) + on_unequal_classes(ours, theirs)
+    words += _stopped_early(ours, theirs) or _power([pair])
+    words += on_unequal_classes(ours, theirs)
     opening = lead or _effort([ours, theirs])
     return Verdict(sentence(opening + words), comparison["cautions"], [gap])
 
@@ -70,14 +96,16 @@ def _against_several(pairs: Sequence[Pair]) -> Verdict:
     ours, rivals = pairs[0].ours, [pair.theirs for pair in pairs]
     by_relation: dict[str, list[str]] = {}
     for pair in pairs:
-        relation = _relation(pair.sign(), pair.comparison)
+        relation = _relation(pair.sign(), pair)
         rival = f"{pair.theirs.subject} ({mean_error(pair.theirs)})"
         by_relation.setdefault(relation, []).append(rival)
     clauses = [f"{relation} {listing(names)}" for relation, names in by_relation.items()]
     words = (
         f"{ours.subject}, at {mean_error(ours)} top-{ours.k} error on {_samples(ours)}, "
-        f"{', and '.join(clauses)}{_power(pairs)}{on_unequal_classes(ours, *rivals)}"
+        f"{', and '.join(clauses)}"
     )
+    words += _stopped_early(ours, *rivals) or _power(pairs)
+    words += on_unequal_classes(ours, *rivals)
     cautions = [caution for pair in pairs for caution in pair.comparison["cautions"]]
     best = min(ours, *rivals, key=lambda row: row.spread(ours.k)[0])
     if best is not ours:
@@ -105,6 +133,11 @@ def _effort(rows: Sequence[Row]) -> str:
     return f"After {counted(trials[0], 'trial')} of each {kind}, "
 
 
+def _stopped_early(*rows: Row) -> str:
+    runs = unfinished(*rows)
+    return f"; {runs}" if runs else ""
+
+
 def _power(pairs: Sequence[Pair]) -> str:
     """Gives the clause that says how large a difference the seeds could have shown."""
     sizes = sorted(pair.detectable for pair in pairs if pair.detectable)
@@ -124,21 +157,22 @@ def _on_models(pair: Pair) -> Verdict:
     gaps = [pair.gap()]
     test = comparison[f"top{k}"]
     errors = [f"{row.result.scores.prediction.error(k):.2f}%" for row in (ours, theirs)]
-    outcome = _outcome(pair.sign(), comparison, _model(ours), _model(theirs))
+    outcome = _outcome(pair.sign(), pair, _model(ours), _model(theirs))
     words = f"On {_samples(ours)} {outcome}, at {errors[0]} top-{k} error against {errors[1]}"
     if not test["is_clear"] and gaps[0].low * gaps[0].high > 0:
         cautions.append(
             f"The interval leaves out zero, but McNemar's p is {test['mcnemar_p']:.2g}."
         )
     averaged = direction((comparison["means"] or comparison)[f"top{k}"])
-    if averaged != pair.sign():
-        outcome = _outcome(averaged, comparison, _model(ours), _model(theirs))
+    if averaged != pair.sign() and not unfinished(ours, theirs):
+        outcome = _outcome(averaged, pair, _model(ours), _model(theirs))
         cautions.append(f"With the heads of both averaged, {outcome}.")
     if comparison["across_runs"]:
         singly = _on_methods(pair, "Taken one run at a time, ")
         cautions.append(singly.sentence)
         gaps.append(singly.gaps[0]._replace(label="One run at a time"))
-    words += f" ({gaps[0]}){on_unequal_classes(ours.as_one_model(), theirs.as_one_model())}"
+    words += f" ({gaps[0]}){_stopped_early(ours, theirs)}"
+    words += on_unequal_classes(ours.as_one_model(), theirs.as_one_model())
     return Verdict(f"{words}.", cautions + comparison["cautions"], gaps)
 
 
@@ -173,7 +207,6 @@ def _lowest(rows: Sequence[Row], pairs: Sequence[Pair]) -> Verdict:
     notes += trees_take_turns((run.config.forest, run.step) for run in forests)
     if caution := untuned(rows):
         notes.append(caution)
-    notes += about_training(*rows)
     pair = next((pair for pair in pairs if pair.ours is best), None)
     if not pair:
         return Verdict(f"{words}{on_unequal_classes(best)}.", notes)
@@ -206,7 +239,10 @@ def on_unequal_classes(*rows: Row) -> str:
     sizes = np.bincount(labels)
     if sizes.max() <= _EQUAL_ENOUGH * sizes[sizes > 0].min():
         return ""
-    balanced = " against ".join(f"{row.balanced_error(k):.2f}%" for row in rows)
+    errors = [row.balanced_error(k) for row in rows]
+    balanced = " against ".join(f"{error:.2f}%" for error in errors)
+    if len(rows) > 2:
+        balanced = f"{errors[0]:.2f}% against {min(errors[1:]):.2f}% to {max(errors[1:]):.2f}%"
     words = f"; the classes are unequal, and the balanced top-{k} error is {balanced}"
     commonest = np.argsort(-sizes)[:k]
     trivial = np.isin(labels, commonest, invert=True).astype(float)  # errors of naming only those
@@ -269,20 +305,25 @@ def against_paper(
     return [*scored["assumptions"], f"{words}."]
 
 
-def _relation(sign: int, comparison: Comparison) -> str:
+def _settles_nothing(sign: int, pair: Pair) -> bool:
+    """A run that stopped early can show neither a win nor a tie."""
+    return bool(unfinished(pair.ours, pair.theirs) or (sign and pair.comparison["undertrained"]))
+
+
+def _relation(sign: int, pair: Pair) -> str:
+    if _settles_nothing(sign, pair):
+        return "cannot be judged against"
     if not sign:
         return "is not clearly apart from"
-    if comparison["undertrained"]:
-        return "cannot be judged against"
     return "beats" if sign < 0 else "loses to"
 
 
-def _outcome(sign: int, comparison: Comparison, ours: str, theirs: str) -> str:
+def _outcome(sign: int, pair: Pair, ours: str, theirs: str) -> str:
+    if _settles_nothing(sign, pair):
+        return f"the comparison of {ours} with {theirs} settles nothing"
     if not sign:
         return f"there is no clear difference between {ours} and {theirs}"
-    if comparison["undertrained"]:
-        return f"the comparison of {ours} with {theirs} settles nothing"
-    return f"{ours} {_relation(sign, comparison)} {theirs}"
+    return f"{ours} {_relation(sign, pair)} {theirs}"
 
 
 def _covered(ours: Row, theirs: Row, comparison: Comparison) -> str:

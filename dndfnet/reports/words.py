@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-_MOST_NAMED = 4
-
 
 def sentence(text: str) -> str:
     """Adds the full stop, and a capital unless the text starts with a row's name."""
@@ -16,9 +14,10 @@ def capitalized(text: str) -> str:
 
 
 def listing(items: Sequence[str]) -> str:
-    """Gives "a, b and c". A long list ends in the number of items that are left."""
-    if len(items) > _MOST_NAMED + 1:
-        items = [*items[:_MOST_NAMED], f"{len(items) - _MOST_NAMED} more"]
-    if len(items) == 1:
-        return items[0]
-    return f"{', '.join(items[:-1])} and {items[-1]}"
+    """Gives "a, b and c". Semicolons part the items if commas would be unclear."""
+    *first, last = items
+    if not first:
+        return last
+    if len(first) > 1 and any(", " in item or " and " in item for item in items):
+        return f"{'; '.join(first)}; and {last}"
+    return f"{', '.join(first)} and {last}"

@@ -15,7 +15,7 @@ from dndfnet.reports.folder import ReportFolder
 from dndfnet.reports.grid import Grid
 from dndfnet.reports.latex import latex
 from dndfnet.reports.pages import render
-from dndfnet.reports.records import shown_runs
+from dndfnet.reports.records import scored_set, shown_runs
 from dndfnet.reports.row_figures import row_figures, search_figure
 from dndfnet.reports.style import COLOURS, Picture
 from dndfnet.reports.summary import Outline, Report, summarize
@@ -47,6 +47,8 @@ def _markdown(title: str, report: Report, tables: list[Table]) -> str:
     parts = [f"# {markdown_text(title)}\n", f"{markdown_text(report['verdict'])}\n"]
     if cautions := report["cautions"]:
         parts.append("".join(f"- {markdown_text(caution)}\n" for caution in cautions))
+    if samples := scored_set(report):
+        parts.append(f"{markdown_text(samples)}\n")
     parts += [table.markdown() for table in tables]
     if forests := report["paper_figures"]:
         parts.append("## Against the paper's figures\n")
@@ -66,6 +68,7 @@ def _page(outline: Outline, report: Report, tables: list[Table], pictures: list[
         "report.html",
         title=outline.title,
         report=report,
+        scored_set=scored_set(report),
         tables={table.name: table for table in tables},
         pictures=pictures,
         examples=_examples(featured[0].result) if featured else [],

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import dndfnet
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.data.finding.class_names import imagenet_classes
 from dndfnet.evaluation.published import IMAGENET
+from dndfnet.evaluation.rows import Tuning
 from dndfnet.evaluation.score_rows import Request, score_rows, with_training_errors
 from dndfnet.launch.evaluating import open_run
 from dndfnet.reports.cautions import at_chance
@@ -90,6 +92,24 @@ def test_a_loser_that_has_fitted_its_samples_does_lose(train):
     assert "besides the head, in train.epochs and data.train_per_class" in cautions(of_heads)
 
 
+@pytest.mark.parametrize("rival", [("head=softmax", "data.train_per_class=1"), ()])
+def test_a_baseline_that_stopped_early_settles_neither_a_win_nor_a_tie(train, rival):
+    stopped = train(*rival, "train.epochs=60", f"train.max_steps={15 if rival else 150}")
+    words = dndfnet.evaluate(train(), f"baseline={stopped}")["verdict"]
+    assert "settles nothing" in words and f"{stopped.name} is only at step 15" in words
+    assert "beats" not in words and "no clear difference" not in words
+
+
+def test_the_report_names_the_set_that_was_scored(train, tmp_path):
+    corrupted = tmp_path / "corrupted.npz"
+    write_vectors(corrupted, **vector_arrays(10, separation=1))
+    found = dndfnet.evaluate(train(), f"data.val_root={corrupted}", f"out={tmp_path}/out")
+    assert found["runs"][0]["scored"]["data"] == str(corrupted)
+    assert f"validation vectors from {corrupted}." in (tmp_path / "out/report.html").read_text()
+    for file in ("report.md", "tables/provenance.csv"):
+        assert "corrupted.npz" in (tmp_path / "out" / file).read_text()
+
+
 def test_ensembles_and_the_means_of_their_runs_get_an_answer_each(train):
     forests = [train("forest.trees=1", f"seed={seed}") for seed in (0, 1)]
     softmaxes = [train("head=softmax", f"seed={seed}") for seed in (0, 1)]
@@ -132,6 +152,21 @@ def test_several_rivals_share_one_sentence(train):
     )
     gaps = [ours.spread(1)[0] - other.spread(1)[0] for other in others]
     assert [gap.value for gap in found.gaps] == pytest.approx(gaps)
+
+
+def test_many_sides_are_all_named_and_share_their_cautions(train):
+    settings = EvalConfig.model_validate(EvalConfig.defaults() | {"wandb": {}})
+    with join_ranks("cpu", 1) as ranks:
+        run = open_run(train("forest.depth=3"), None, settings, ranks)
+        (row,) = score_rows([Request([run], settings)], ranks, True)
+    rate = "forest.lr_multiplier"
+    row = replace(row, tuning=Tuning(2, [], {rate: 40}, {rate: "highest"}, False))
+    ours, *others = rows = named([row] * 9, "ABCDEFGHI")
+    found = verdict(rows, [Pair(ours, other) for other in others])
+    assert re.findall(r"\b[B-I]\b", found.sentence) == list("BCDEFGHI")
+    for words in ("at the edge of its grid", "8 leaves for 10 classes"):
+        (caution,) = [caution for caution in found.cautions if words in caution]
+        assert "A, B, C, D, E, F, G, H and I" in caution
 
 
 def test_table_2_is_absent_on_other_data_and_one_line_on_a_part_of_imagenet(train, tmp_path):
