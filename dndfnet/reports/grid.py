@@ -54,7 +54,7 @@ class Grid:
             rows[label(rest or {"head": setting["head"]}, self.keys)][value] = setting
         return rows
 
-    def table(self, k: int, note: str = "") -> Table | None:
+    def table(self, k: int, note: str = "", caption: str = "") -> Table | None:
         """Gives None unless there are two rows or more, and a setting to go across."""
         if not self.along:
             return None
@@ -77,7 +77,9 @@ class Grid:
                 lines.append([name, *(cell(row.get(as_typed(value))) for value in values)])
         columns = ["Model", *(label({across: value}, self.keys) for value in values)]
         title = f"Top-{k} error, per cent"
-        return Table("grid", title, columns, lines, note, is_narrow=True, has_caption=True)
+        return Table(
+            "grid", title, columns, lines, note, is_narrow=True, caption=f"{title}. {caption}"
+        )
 
     def _key_across(self) -> str:
         """Chooses the key for a table's columns: one with few values, and depth among equals."""

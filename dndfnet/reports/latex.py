@@ -66,12 +66,23 @@ def latex(table: Table) -> str:
         r"\hline",
         r"\end{tabular}",
     ]
-    if table.has_caption:  # not \caption, so that the file goes inside a float or outside one
-        width = 7.7 if table.is_narrow or sum(widths) < _COLUMN else 14
-        caption = display(f"{table.title}. {table.note}").translate(_ESCAPES)
-        lines = [r"\begin{tabular}{@{}c@{}}", *lines, r"\\ \noalign{\smallskip}"]
-        lines += [rf"\parbox{{{width}cm}}{{\footnotesize\raggedright {caption}}}", r"\end{tabular}"]
-    return _SMALL + "\n".join(lines) + "}\n"
+    tabular = _SMALL + "\n".join(lines) + "}\n"
+    if not table.caption:
+        return tabular
+    return _with_caption(table, tabular, centimetres=7.8 if table.is_narrow else 15.8)
+
+
+def _with_caption(table: Table, tabular: str, centimetres: float) -> str:
+    """A minipage and not a float, so that the file goes inside a float of the user's or outside."""
+    width = rf"\ifdim\linewidth>{centimetres}cm {centimetres}cm\else\linewidth\fi"
+    caption = display(table.caption).translate(_ESCAPES)
+    lines = [
+        rf"\noindent\begin{{minipage}}{{{width}}}\centering",
+        r"\expandafter\def\csname @captype\endcsname{table}",  # which \caption needs
+        rf"\caption{{{caption}}}\label{{tab:{table.name}}}\smallskip",
+        tabular + r"\end{minipage}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _height(row: Sequence[Cell], widths: Sequence[int], stacked: bool) -> int:

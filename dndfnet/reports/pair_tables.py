@@ -22,22 +22,21 @@ def gains(outline: Outline, report: Report) -> Table:
         loser = pair.theirs if pair.sign() < 0 else pair.ours
         undertrained = loser.label if record["undertrained"] else None
         difference = Estimate(gap.value, gap.low, gap.high)
-        rows.append([pair.label, difference, pair.detectable, published, undertrained])
+        sides = f"{pair.ours.label} − {pair.theirs.label}" if pair.name else None
+        rows.append([pair.label, sides, difference, pair.detectable, published, undertrained])
 
-    notes = [
-        "In points of error, so a gain is negative. A 95% interval covers the choice of samples, "
-        "and the luck of training where both rows have several seeds."
-    ]
+    caption = "Differences in points of error, with 95% intervals, so a gain is negative."
     if any(pair.detectable for pair in pairs):
-        notes.append("A true difference of the detectable size is found about four times in five.")
-    for pair in pairs:
-        if pair.name:
-            notes.append(f"“{pair.name}” is “{pair.ours.label}” minus “{pair.theirs.label}”.")
+        caption += " A true difference of the detectable size is found about four times in five."
     if any(record["published"] for record in report["pairs"]) and not shows_published:
-        notes.append("These differences are not comparable with the published ones.")
+        caption += " They are not comparable with the published ones."
+    note = (
+        f"{caption} An interval covers the choice of samples, and the luck of training where both "
+        "rows have several seeds."
+    )
     k = pairs[0].ours.k if pairs else 5
-    columns = ["Change", f"Top-{k} difference", "Detectable", "Published top-5", "Undertrained"]
-    return Table("gain", "The differences", columns, rows, " ".join(notes), has_caption=True)
+    columns = ["Change", "Rows", f"Top-{k} difference", "Detectable", "Published top-5"]
+    return Table("gain", "The differences", [*columns, "Undertrained"], rows, note, caption=caption)
 
 
 def between_models(report: Report, pairs: Sequence[Pair]) -> Table:

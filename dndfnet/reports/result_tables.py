@@ -53,24 +53,52 @@ def all_rows(outline: Outline, report: Report) -> Table:
     notes = ["Errors are per cent.", how_it_was_measured(outline), outline.note]
     note = " ".join(note for note in notes if note)
     rows = [cells(record) for record in records]
-    return Table(name, title, columns, rows, note, has_caption=True)
+    caption = f"{title}, with errors in per cent. {in_brief(outline)}"
+    if any(record["published"] and record["comparable"] is False for record in records):
+        some = any(record["published"] and record["comparable"] for record in records)
+        which = "Rows without a published error" if some else "They"
+        caption += f" {which} are not comparable with the paper's."
+    return Table(name, title, columns, rows, note, caption=caption)
+
+
+def in_brief(outline: Outline) -> str:
+    """What a table's caption must say of the samples, the seeds and the tuning."""
+    rows = outline.scored
+    if not rows:
+        return ""
+    words = f"Scored on {_samples(rows)}"
+    if seeds := _seeds(rows):
+        words += f"; ± is the standard deviation over {seeds} seeds"
+    if trials := [row.tuning.count for row in rows if row.tuning]:
+        which = "Each was" if len(trials) == len(rows) else "Some were"
+        return f"{words}. {which} tuned in {counted(max(trials), 'trial')}."
+    if outline.kind == "grid" and untuned(rows):
+        return f"{words}. The settings were not tuned."
+    return f"{words}."
+
+
+def _samples(rows: Sequence[Row]) -> str:
+    sizes = sorted({len(row.result.labels) for row in rows})
+    counts = " or ".join(f"{size:,}" for size in sizes)
+    split = "hold-out" if rows[0].result.split == "holdout" else "validation"
+    return f"{counts} {split} {rows[0].first.config.unit}"
+
+
+def _seeds(rows: Sequence[Row]) -> str:
+    """The numbers of seeds that the rows have. It is empty if each is one model."""
+    counts = sorted({len(row.runs) for row in rows if not row.is_one_model})
+    return " or ".join(str(count) for count in counts)
 
 
 def how_it_was_measured(outline: Outline) -> str:
-    """The samples, the seeds and the tuning, in sentences for a caption."""
+    """The samples, the seeds and the tuning, in full, for a table's note."""
     rows = outline.scored
     if not rows:
         return ""
     precisions = sorted({row.first.trained_with.precision for row in rows})
-    sizes = sorted({len(row.result.labels) for row in rows})
-    counts = " or ".join(f"{size:,}" for size in sizes)
-    split = "held-out training" if rows[0].result.split == "holdout" else "validation"
-    unit = rows[0].first.config.unit
-    words = f"Trained in {listing(precisions)}, and scored on {counts} {split} {unit}."
-
-    seeds = sorted({len(row.runs) for row in rows if not row.is_one_model})
-    if seeds:
-        words += f" A ± is the standard deviation over {' or '.join(map(str, seeds))} seeds."
+    words = f"Trained in {listing(precisions)}, and scored on {_samples(rows)}."
+    if seeds := _seeds(rows):
+        words += f" A ± is the standard deviation over {seeds} seeds."
     else:
         words += " There is one seed."
 

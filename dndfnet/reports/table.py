@@ -55,7 +55,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     note: str = ""
     is_narrow: bool = False  # its LaTeX is for one column of a paper, and not for the page
-    has_caption: bool = False  # its LaTeX carries the title and the note
+    caption: str = ""  # for its LaTeX, which then has a label too; shorter than the note
 
     def __post_init__(self) -> None:
         used = [any(cell not in (None, "") for cell in cells) for cells in self._by_column]

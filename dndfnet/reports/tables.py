@@ -28,7 +28,8 @@ def _main_tables(outline: Outline, report: Report) -> list[Table]:
     tables = [result_tables.all_rows(outline, report), pair_tables.gains(outline, report)]
     if outline.kind != "study":
         grid = Grid(scored_records(report))
-        if table := grid.table(outline.scored[0].k, result_tables.how_it_was_measured(outline)):
+        note, caption = result_tables.how_it_was_measured(outline), result_tables.in_brief(outline)
+        if table := grid.table(outline.scored[0].k, note, caption):
             tables.insert(0, table)
     return tables
 

@@ -69,3 +69,20 @@ def test_tables_compile_and_fit_a_column_or_a_page(tmp_path):
     assert all(ours <= most for ours, most in zip(centimetres, (8, 8, 16), strict=True)), (
         centimetres
     )
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") or os.environ.get("CI")), reason="needs pdflatex")
+def test_a_captioned_table_is_numbered_and_labelled_inside_a_float_or_outside(tmp_path):
+    inside, outside = (
+        latex(Table(name, "T", ["Model"], [["A"]], "A long note.", caption="5% of a_b ★"))
+        for name in ("inside", "outside")
+    )
+    assert "A long note" not in inside
+    body = rf"\begin{{table}}{inside}\end{{table}}{outside}"
+    source = rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}"
+    (tmp_path / "t.tex").write_text(source)
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "t.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "Overfull" not in done.stdout
+    numbers = re.findall(r"newlabel\{tab:(\w+)\}\{\{(\d)", (tmp_path / "t.aux").read_text())
+    assert dict(numbers) == {"inside": "1", "outside": "2"}
