@@ -120,6 +120,8 @@ def _at_the_edge(rows: Sequence[Row]) -> Iterator[str]:
             by_fact[f"{key}={value} is the {edge} value that was tried. {fix}"].append(row.subject)
     for fact, subjects in by_fact.items():
         whose = listing(subjects) if len(subjects) == 1 else f"each of {listing(subjects)}"
+        if len(subjects) == len(rows) > 2:
+            whose = f"each of the {len(rows)} sides"
         yield f"The best trial of {whose} lies at the edge of its grid: {fact}."
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from dndfnet.config.run import Config
 from dndfnet.evaluation.published import waypoints
-from dndfnet.evaluation.rows import Run
+from dndfnet.evaluation.rows import Row, Run
+from dndfnet.reports.plotting import Axes, ticker
 from dndfnet.runtime.checkpoints import list_checkpoints
 from dndfnet.runtime.metrics_log import last_logged_step, read_steps
 from dndfnet.runtime.run_dir import RunDir
@@ -100,7 +99,7 @@ class Curve:
     def mean_at(self, epoch: float) -> np.ndarray:
         return self.values[:, self.epochs.index(epoch)].mean(0)
 
-    def draw(self, axes: Axes, label: str, **style: Any) -> None:
+    def draw(self, axes: Axes, label: str | None, **style: Any) -> None:
         """Draws the mean, in a band of one standard deviation."""
         if not self.epochs:
             return
@@ -113,4 +112,16 @@ class Curve:
                 axes.errorbar(self.epochs, mean, deviation, color=colour)
             low, high = mean - deviation, mean + deviation
             axes.fill_between(self.epochs, low, high, color=colour, alpha=0.18, linewidth=0)
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A row as the figures draw it."""
+
+    row: Row
+    logs: list[History]  # of its runs
+    colour: str
+
+    def curve(self, key: str) -> Curve:
+        return Curve.of(self.logs, key)

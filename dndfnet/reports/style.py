@@ -4,17 +4,19 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib
-from matplotlib.figure import Figure
-from matplotlib.rcsetup import cycler
+from dndfnet.reports.plotting import Figure, cycler, style
 
-# Okabe and Ito's colours, which readers with colour blindness can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")
+# Okabe and Ito's colours, which readers with colour blindness can tell apart, and then Tol's.
+COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00"),
+    *("#332288", "#882255", "#999933", "#117733", "#aa4499", "#44aa99"),
+)
+DASHES = ("-", "--", "-.", ":")
 WIDTH = 4.8  # inches
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS),
@@ -22,9 +24,11 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
+    "axes.titlesize": 10,
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
     "legend.fontsize": 9,
+    "legend.handlelength": 2.8,
     "lines.markersize": 3.5,
     "pdf.fonttype": 42,
     "text.parse_math": False,
@@ -40,9 +44,14 @@ class Picture:
     is_wide: bool
 
 
+Palette = Mapping[str, str]  # a row's label → its colour in every figure of a report
+Drawing = Callable[[Palette], list[Picture]]
+
+
 @contextmanager
 def styled(width: float = WIDTH) -> Iterator[Figure]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    """Yields a figure in our style. The user's matplotlibrc has no say: it may ask for LaTeX."""
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield Figure(figsize=(width, 3.3), layout="constrained")
 
@@ -56,7 +65,7 @@ def add_legend(figure: Figure) -> None:
     labels = [textwrap.fill(str(artist.get_gid()), characters) for artist in named]
     if not labels:
         return
-    columns = max(1, min(len(labels), characters // (max(map(len, labels)) + 5)))
+    columns = max(1, min(len(labels), characters // (max(map(len, labels)) + 6)))
     lines = sum(label.count("\n") + 1 for label in labels)
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(lines / columns))
     legend = figure.legend(named, ["."] * len(named), loc="outside lower center", ncols=columns)

@@ -18,7 +18,7 @@ from dndfnet.formats import stamp
 from dndfnet.reports.cautions import about_training
 from dndfnet.reports.comparison import Pair
 from dndfnet.reports.paper_shapes import against_the_figures
-from dndfnet.reports.style import Picture
+from dndfnet.reports.style import Drawing
 from dndfnet.reports.table import Table
 from dndfnet.reports.verdict import Verdict, against_paper, changes_to_the_prediction, verdict
 
@@ -40,7 +40,7 @@ class Outline:
     # Whatever else only its maker knows.
     facts: Report = field(default_factory=dict)
     tables: Sequence[Table] = ()
-    pictures: Sequence[Picture] = ()
+    pictures: Sequence[Drawing] = ()
 
     @property
     def scored(self) -> list[Row]:

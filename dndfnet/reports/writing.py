@@ -1,5 +1,6 @@
 """A report's files."""
 
+from itertools import cycle
 from typing import Any
 
 import yaml
@@ -16,11 +17,13 @@ from dndfnet.reports.grid import Grid
 from dndfnet.reports.latex import latex
 from dndfnet.reports.pages import render
 from dndfnet.reports.records import scored_set, shown_runs
-from dndfnet.reports.row_figures import row_figures, search_figure
-from dndfnet.reports.style import COLOURS, Picture
+from dndfnet.reports.row_figures import lines_of, row_figures, search_figure
+from dndfnet.reports.style import COLOURS, Palette, Picture
 from dndfnet.reports.summary import Outline, Report, summarize
 from dndfnet.reports.table import Table, markdown_text
 from dndfnet.reports.tables import report_tables
+
+_MOST_CURVES = 6  # rows in one figure
 
 
 def write_report(folder: ReportFolder, outline: Outline) -> tuple[Report, list[Table]]:
@@ -78,15 +81,32 @@ def _page(outline: Outline, report: Report, tables: list[Table], pictures: list[
 
 def _pictures(outline: Outline, report: Report) -> list[Picture]:
     rows, featured = outline.scored, outline.featured
+    palette = _palette(outline, report)
     pictures = []
     if outline.kind == "grid" or (outline.kind == "fair" and not featured):
-        pictures += row_figures(Grid(report["rows"]), rows[0].k, outline.has_names)
-    curves = featured or rows
-    if 0 < len(curves) <= len(COLOURS):
-        pictures += report_figures(curves, in_detail=bool(featured))
-    if tuned := [row for row in curves if row.tuning]:
-        pictures.append(search_figure(tuned, rows[0].k))
-    return [*pictures, *outline.pictures]
+        pictures += row_figures(Grid(report["rows"]), rows[0].k, palette, outline.has_names)
+    together = featured or rows
+    if len(together) <= _MOST_CURVES:
+        pictures += report_figures(together, outline.forests, palette, in_detail=bool(featured))
+    elif outline.kind != "grid":  # a large grid explores, and compares no forests
+        pictures += report_figures([], outline.forests, palette, in_detail=False)
+    if tuned := [row for row in together if row.tuning]:
+        pictures.append(search_figure(tuned, rows[0].k, palette))
+    for drawing in outline.pictures:
+        pictures += drawing(palette)
+    return pictures
+
+
+def _palette(outline: Outline, report: Report) -> Palette:
+    """Gives each row its colour. In a large sweep, the rows on one line of `sweep` share one."""
+    groups = []
+    if outline.kind in ("grid", "fair") and len(outline.rows) > _MOST_CURVES:
+        groups = lines_of(Grid(report["rows"]))
+    if not groups:
+        featured = outline.featured if outline.pairs else []
+        labels = dict.fromkeys(row.label for row in (*featured, *outline.rows))
+        groups = [[label] for label in labels]
+    return {label: colour for labels, colour in zip(groups, cycle(COLOURS)) for label in labels}
 
 
 def _examples(result: Result) -> list[dict[str, Any]]:

@@ -164,9 +164,9 @@ def test_many_sides_are_all_named_and_share_their_cautions(train):
     ours, *others = rows = named([row] * 9, "ABCDEFGHI")
     found = verdict(rows, [Pair(ours, other) for other in others])
     assert re.findall(r"\b[B-I]\b", found.sentence) == list("BCDEFGHI")
-    for words in ("at the edge of its grid", "8 leaves for 10 classes"):
-        (caution,) = [caution for caution in found.cautions if words in caution]
-        assert "A, B, C, D, E, F, G, H and I" in caution
+    (edge,) = [caution for caution in found.cautions if "at the edge of its grid" in caution]
+    (depth,) = [caution for caution in found.cautions if "8 leaves for 10 classes" in caution]
+    assert "each of the 9 sides" in edge and depth.startswith("A, B, C, D, E, F, G, H and I are")
 
 
 def test_table_2_is_absent_on_other_data_and_one_line_on_a_part_of_imagenet(train, tmp_path):
