@@ -52,13 +52,13 @@ def _checkpoint(run: Run) -> str:
 
 def _luck(run: Run) -> tuple[object, ...]:
     """Equal for runs that begin with the same weights, and get the same batches."""
-    assert run.saved
-    config = run.trained_with
-    order = config.seed, run.saved.fingerprint, config.train.batch_size
-    return order, _first_weights(run)
+    identity, config = run.identity, run.trained_with
+    assert identity.samples
+    order = config.seed, identity.samples.fingerprint, config.train.batch_size
+    return order, identity.start, _drawn_weights(run)
 
 
-def _first_weights(run: Run) -> dict[str, Any]:
+def _drawn_weights(run: Run) -> dict[str, Any]:
     """A backbone that learns is drawn before its heads. Without one, the head is all there is."""
     config = run.trained_with
     settings = config.result_settings()

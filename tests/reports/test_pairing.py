@@ -40,14 +40,15 @@ def test_pairing_gains_power_where_seeds_are_correlated():
     assert found.paired > found.welch + 10
 
 
-def row(overrides, seeds=(0, 1, 2), width=None, samples="all"):
+def row(overrides, seeds=(0, 1, 2), width=None, samples="all", start=""):
     config = run_config(overrides.split()).for_vectors(width)
     runs = []
     for seed in seeds:
-        checkpoint = SimpleNamespace(digest=f"{overrides} {seed} {samples}")
-        saved = SimpleNamespace(checkpoint=checkpoint, fingerprint=samples)
+        checkpoint = SimpleNamespace(digest=f"{overrides} {seed} {samples} {start}")
+        saved = SimpleNamespace(checkpoint=checkpoint)
+        identity = SimpleNamespace(samples=SimpleNamespace(fingerprint=samples), start=start)
         trained_with = config.model_copy(update={"seed": seed})
-        runs.append(SimpleNamespace(saved=saved, trained_with=trained_with))
+        runs.append(SimpleNamespace(saved=saved, identity=identity, trained_with=trained_with))
     return Row(runs, [None] * len(runs))
 
 
@@ -78,6 +79,7 @@ def test_other_batches_or_seeds_are_not_paired_but_the_same_checkpoints_always_a
     ours = row("")
     assert partners(ours, row("train.batch_size=7")) is None
     assert partners(ours, row("", samples="fewer")) is None
+    assert partners(ours, row("", start="other weights")) is None
     for seeds in [(0, 1), (0, 1, 3), (0, 1, 2, 3)]:
         assert partners(ours, row("head=softmax", seeds)) is None
     assert partners(replace(ours, results=[None]), ours) is None  # an ensemble is one model
