@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from dndfnet.reports.plotting import Axes, Bbox
+from dndfnet.reports.plotting import Axes, Bbox, Figure
 
 Label = tuple[str, float, float, str]  # its text, its point and its colour
 
@@ -17,9 +17,11 @@ def label_points(axes: Axes, labels: list[Label]) -> None:
     """Gives each label the nearest free place around its point. The figure must be complete."""
     if not labels:
         return
-    axes.figure.draw_without_rendering()  # which settles where everything is
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    figure.draw_without_rendering()  # which settles where everything is
     ink = _ink(axes)
-    pixels_a_point = axes.figure.dpi / 72
+    pixels_a_point = figure.dpi / 72
     offsets = [np.multiply(side, distance) for distance in _DISTANCES for side in _DIRECTIONS]
     taken: list[Bbox] = []
     for text, x, y, colour in labels:

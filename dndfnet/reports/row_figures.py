@@ -149,7 +149,7 @@ def _by_cost(grid: Grid, key: str, look: _Look) -> list[Picture]:
             points = []
             for value, setting in line.items():
                 if setting["label"] in costs:
-                    note = setting["label"] if look.shows_names else value
+                    note = setting["label"] if look.shows_names else str(value)
                     points.append(_Point(costs[setting["label"]], setting, note if value else ""))
             if points:
                 points.sort(key=lambda point: point.x)
@@ -188,7 +188,8 @@ def _draw_line(
     if len(set(colours)) > 1:
         style = {"color": "grey", "linestyle": DASHES[number % len(DASHES)]}
     axes.plot(xs, means, gid=label, marker=marker, markersize=4.5, **style)
-    axes.errorbar(xs, means, deviations, fmt="none", ecolor=colours, linewidth=1)
+    for x, mean, deviation, colour in zip(xs, means, deviations, colours, strict=True):
+        axes.errorbar(x, mean, deviation, fmt="none", color=colour, linewidth=1)
     axes.scatter(xs, means, s=28, c=colours, marker=marker, zorder=3)
     return [
         (point.note, point.x, mean, colour)
