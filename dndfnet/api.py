@@ -16,7 +16,7 @@ from dndfnet.config.evaluation import MAX_RUNS, EvalConfig
 from dndfnet.config.run import Config, flatten
 from dndfnet.errors import UserError
 from dndfnet.launch.settings import STUDY_FILE, eval_config, is_a_study, name_ignored, run_config
-from dndfnet.runtime.console import messages_on_console
+from dndfnet.runtime.console import messages_on_console, unfailing_console
 from dndfnet.runtime.run_dir import runs_in
 from dndfnet.runtime.signals import interrupt_as_stop
 
@@ -34,13 +34,14 @@ def train(*overrides: str) -> Path:
     For a sweep or a study, that is the folder of all its runs. An interrupt saves the run after
     the present step and then raises KeyboardInterrupt. The same call continues it.
     """
-    wanted = compose(overrides)
-    config = wanted if isinstance(wanted, Config) else wanted.config
-    folder = Path(wanted.run_dir) if isinstance(wanted, Config) else wanted.folder
-    with _called_from_python(config.device), interrupt_as_stop() as stop:
-        name_ignored_overrides(overrides, wanted)
-        if not carry_out(wanted, overrides, stop):
-            raise KeyboardInterrupt(f"{folder} is saved, and the same call continues it.")
+    with _called_from_python():
+        wanted = compose(overrides)
+        config = wanted if isinstance(wanted, Config) else wanted.config
+        with _in_our_torch_state(config.device), interrupt_as_stop() as stop:
+            name_ignored_overrides(overrides, wanted)
+            folder, is_done = _train_on_ranks(wanted, overrides, stop)
+    if not is_done:
+        raise KeyboardInterrupt(f"{folder} is saved, and the same call continues it.")
     return folder
 
 
@@ -50,9 +51,10 @@ def evaluate(run: Run | Sequence[Run], *overrides: str) -> dict[str, Any]:
     paths = tuple(str(Path(each).expanduser().absolute()) for each in runs)
     if not 1 <= len(paths) <= MAX_RUNS:
         raise UserError(f"Give from 1 to {MAX_RUNS} runs, not {len(paths)}.")
-    settings = eval_config(overrides).model_copy(update={"run": paths})
-    with _called_from_python(settings.device):
-        return json.loads((score(settings) / "report.json").read_bytes())
+    with _called_from_python():
+        settings = eval_config(overrides).model_copy(update={"run": paths})
+        with _in_our_torch_state(settings.device):
+            return json.loads((score(settings) / "report.json").read_bytes())
 
 
 def compose(arguments: Sequence[str]) -> "Config | Study":
@@ -78,6 +80,19 @@ def carry_out(
     stage: str | None = None,
 ) -> bool:
     """False if it was stopped. A Slurm job has a `part` of a study's runs, or of one `stage`'s."""
+    _, is_done = _train_on_ranks(wanted, command, stop, part, stage)
+    return is_done
+
+
+@unfailing_console()
+def _train_on_ranks(
+    wanted: "Config | Study",
+    command: Sequence[str],
+    stop: Event,
+    part: slice = slice(None),
+    stage: str | None = None,
+) -> tuple[Path, bool]:
+    """Gives the first rank's folder, whose name may have the time in it, and whether it is done."""
     from dndfnet.launch.running import say_how_to_score, train_and_evaluate
     from dndfnet.runtime.distributed import join_ranks
 
@@ -86,19 +101,21 @@ def carry_out(
     device = "cpu" if needs_no_gpu else config.device
     with join_ranks(device, config.cluster.timeout_minutes, command) as ranks:
         if isinstance(wanted, Config):
-            place = ranks.on_first(lambda: config.run_dir)  # a name may have the time in it
+            place = ranks.on_first(lambda: config.run_dir)
             config = config.model_copy(update={"run_dir": place})
             is_done = train_and_evaluate(config, ranks, stop)
             if is_done and not config.evaluate:
                 say_how_to_score(config.run_dir)
-            return is_done
+            return Path(place), is_done
         from dndfnet.studies.runner import run_job, run_study
 
+        folder = ranks.on_first(lambda: wanted.folder)
         if stage:
-            return run_job(wanted, stage, ranks, stop, part)
-        return run_study(wanted, ranks, stop, part)
+            return folder, run_job(wanted, stage, ranks, stop, part)
+        return folder, run_study(wanted, ranks, stop, part)
 
 
+@unfailing_console()
 def score(settings: EvalConfig) -> Path:
     """Gives the folder of the report."""
     from dndfnet.launch.evaluating import evaluate_runs
@@ -122,11 +139,21 @@ def score(settings: EvalConfig) -> Path:
 
 
 @contextmanager
-def _called_from_python(device: str) -> Iterator[None]:
+def _called_from_python() -> Iterator[None]:
+    """A call is a command of its own, and leaves no stop or known folder to what follows it."""
+    outages.begin_command()
+    try:
+        with messages_on_console(), unfailing_console():
+            yield
+    finally:
+        outages.begin_command()
+
+
+@contextmanager
+def _in_our_torch_state(device: str) -> Iterator[None]:
     import torch
 
     from dndfnet.runtime.device import preserved_torch_state
 
-    outages.begin_command()
-    with messages_on_console(), preserved_torch_state(device), torch.enable_grad():
+    with preserved_torch_state(device), torch.enable_grad():
         yield

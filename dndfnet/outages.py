@@ -6,6 +6,7 @@ Every reader and writer goes through here, so that no outage is ever stored as a
 import errno
 import logging
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -18,6 +19,16 @@ from dndfnet.errors import Outage, UserError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# A terminal, a scheduler or a limit on CPU time sends these, often to every process of a job.
+STOP_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
 
 _SECONDS = "DNDFNET_OUTAGE_SECONDS"
 _PASSING = {

@@ -203,11 +203,30 @@ def memory_bytes(device: torch.device, ranks_on_this_node: int) -> int:
     """The memory that one rank can count on."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [psutil.virtual_memory().total]
+    limits = [psutil.virtual_memory().total, *cgroup_limits()]
     for unit, units in (("NODE", ""), ("CPU", "SLURM_CPUS_ON_NODE"), ("GPU", "SLURM_GPUS_ON_NODE")):
         if megabytes := int(os.environ.get(f"SLURM_MEM_PER_{unit}", 0)):
             limits.append(megabytes * int(os.environ.get(units, 1)) << 20)
     return min(limits) // ranks_on_this_node
+
+
+def cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """The bytes that this process's cgroup and those above it allow, as in a container."""
+    listing, mounted = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    if not listing.exists():
+        return []
+    files = []
+    for line in listing.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        # A container may see its own group as the top one, so not all of these exist.
+        for folder in (group, *group.parents):
+            if not controllers:  # version 2
+                files.append(mounted / folder / "memory.max")
+            elif "memory" in controllers.split(","):
+                files.append(mounted / "memory" / folder / "memory.limit_in_bytes")
+    limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [int(limit) for limit in limits if limit != "max"]
 
 
 def is_in_memory(folder: Path) -> bool:

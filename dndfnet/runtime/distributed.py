@@ -29,6 +29,11 @@ T = TypeVar("T")
 _OF_ONE_RANK = "device=", "data.workers=", "data.cache_dir=", "data.stage_dir="
 _ELEMENTS_WORTH_A_MESSAGE = 1 << 20
 
+# By address and port. The first rank may be a store's server, and if that ended with each call,
+# another rank's next call could reach it just before it did.
+_stores: dict[tuple[str, str], dist.Store] = {}
+_abandoned_groups: list[dist.ProcessGroup | None] = []  # NCCL's, of a call that failed
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -184,6 +189,30 @@ def _name_the_meeting_place() -> None:
         os.environ["MASTER_ADDR"] = subprocess.check_output(listing, text=True).split()[0]
 
 
+def _store_of_this_call(launch: Launch, timeout: timedelta) -> dist.Store:
+    """A store outlives a call, so each call has keys of its own."""
+    place = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    if place not in _stores:
+        meeting = dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout)
+        _stores[place], *_ = next(meeting)
+    store = _stores[place]
+    store.set_timeout(timeout)
+    start = f"dndfnet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+    call = store.add(f"{start}/calls/{launch.rank}", 1)
+    return dist.PrefixStore(f"{start}/{call}", store)
+
+
+def _require_no_group() -> None:
+    if dist.is_initialized() and dist.group.WORLD in _abandoned_groups:
+        dist.destroy_process_group()
+    _abandoned_groups.clear()
+    if dist.is_initialized():
+        raise UserError(
+            "dndfnet joins the ranks itself, and this program has joined them already. Leave out "
+            "init_process_group, or call destroy_process_group before dndfnet."
+        )
+
+
 def _meet(
     launch: Launch, device_name: str, timeout: timedelta, command: Sequence[str]
 ) -> tuple[dist.Store, torch.device]:
@@ -198,9 +227,7 @@ def _meet(
         f"Waiting for the other {counted(launch.size - 1, 'rank')} of this launch to come to "
         f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}."
     )
-    store, *_ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout))
-    store = dist.PrefixStore(f"dndfnet{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
-    store.set_timeout(timeout)
+    store = _store_of_this_call(launch, timeout)
     device, failure = _attempt(lambda: require_nccl(choose_device(device_name, launch.local_rank)))
     store.set(
         f"device/{launch.rank}",
@@ -260,6 +287,7 @@ def join_ranks(
     if launch.size == 1:
         yield Ranks(choose_device(device_name, launch.local_rank))
         return
+    _require_no_group()
     timeout = timedelta(minutes=timeout_minutes)
     try:
         shared = sorted(each for each in map(str, command) if not each.startswith(_OF_ONE_RANK))
@@ -274,8 +302,10 @@ def join_ranks(
             yield ranks
             dist.barrier()
         except BaseException:
-            if backend == "gloo":  # NCCL would wait for ranks that may never come
+            if backend == "gloo":
                 dist.destroy_process_group()
+            else:  # NCCL would wait for ranks that may never come
+                _abandoned_groups.append(dist.group.WORLD)
             raise
         dist.destroy_process_group()
     except RuntimeError as error:

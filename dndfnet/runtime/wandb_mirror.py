@@ -22,6 +22,7 @@ import psutil
 
 from dndfnet.config.run import Config
 from dndfnet.files import locked
+from dndfnet.outages import STOP_SIGNALS
 from dndfnet.runtime.metrics_log import rows_of, seek_past, whole_rows
 from dndfnet.runtime.run_dir import RunDir
 
@@ -46,9 +47,7 @@ def mirrored_to_wandb(run: RunDir, mode: str, steps_per_epoch: int = 1) -> Itera
             stdout=output,
             stderr=output,
             # It must outlive a stop signal to the whole job, to send the last steps.
-            preexec_fn=lambda: signal.pthread_sigmask(
-                signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-            ),
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS),
         )
     try:
         yield

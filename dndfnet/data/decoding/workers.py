@@ -19,10 +19,8 @@ import numpy as np
 
 from dndfnet.data.decoding.rendering import Failures, Job, Renderer, render
 from dndfnet.errors import LoadingFailed, Outage
+from dndfnet.outages import STOP_SIGNALS
 
-# Slurm and the terminal send these to every process, and the trainer needs its workers to finish
-# the step. A blocked signal stays blocked across exec, which leaves no unguarded moment.
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _SECONDS_TO_DIE = 2
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -61,7 +59,9 @@ def worker_processes(count: int) -> Iterator[Renderer]:
 def _worker() -> Iterator[tuple[subprocess.Popen, socket.socket]]:
     ours, theirs = socket.socketpair()
     with ours:
-        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        # The trainer needs its workers to finish the step. A blocked signal stays blocked across
+        # exec, which leaves no unguarded moment.
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
