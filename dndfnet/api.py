@@ -109,10 +109,19 @@ def _train_on_ranks(
             return Path(place), is_done
         from dndfnet.studies.runner import run_job, run_study
 
+        ranks.on_first(lambda: _check_plugins(wanted))
         folder = ranks.on_first(lambda: wanted.folder)
         if stage:
             return folder, run_job(wanted, stage, ranks, stop, part)
         return folder, run_study(wanted, ranks, stop, part)
+
+
+def _check_plugins(study: "Study") -> None:
+    from dndfnet.models.plugin_checks import check_plugins_ahead
+
+    for name in study.file.in_order():
+        if not study.has_ended(name):
+            check_plugins_ahead(study.configs(name))
 
 
 @unfailing_console()

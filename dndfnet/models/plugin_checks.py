@@ -3,8 +3,9 @@
 They are tried on copies, with random samples, so the run's own weights and draws are untouched.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,46 @@ from torch import Tensor, nn
 
 from dndfnet.config.registry import is_plugin_backbone, is_plugin_head
 from dndfnet.config.run import Config
+from dndfnet.data.splits import open_dataset
 from dndfnet.errors import UserError
 from dndfnet.forest.tree import Tree
 from dndfnet.models.backbone import output_of
 from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.heads import Head, build_head
 from dndfnet.models.network import Network, build_backbone
+from dndfnet.models.rehearsal import nudge, require_same_on_any_ranks
 
 _SAMPLES, _IMAGES, _DEPTH = 16, 2, 8
 _OPEN_METHODS = "split_logits", "penalty", "leaf_rule"
+
+
+def check_plugins_ahead(configs: Iterable[Config]) -> None:
+    """For a sweep, whose other sides would otherwise train before a plug-in is refused."""
+    tried = set()
+    for config in configs:
+        if not (is_plugin_head(config.head) or is_plugin_backbone(config.backbone.name)):
+            continue
+        if (kind := _what_plugins_see(config)) in tried:
+            continue
+        tried.add(kind)
+        samples = open_dataset(config.data.model_copy(update={"stage_dir": None}), "train")
+        config, classes = config.for_vectors(samples.width), len(samples.classes)
+        with torch.random.fork_rng(devices=[]):
+            network = Network(_with_a_small_forest(config), classes)
+        check_plugins(config, network, classes)
+
+
+def _what_plugins_see(config: Config) -> str:
+    """Trials that differ only in their rates and seeds need one check between them."""
+    groups = config.head_settings, config.forest, config.backbone, config.network
+    settings = [group.model_dump(exclude={"lr_multiplier"}) for group in groups]
+    return str([config.head, config.data.image_size, *settings])
+
+
+def _with_a_small_forest(config: Config) -> Config:
+    """It has two trees, so that one can be idle."""
+    sizes = {"trees": min(config.forest.trees, 2), "depth": min(config.forest.depth, _DEPTH)}
+    return config.model_copy(update={"forest": config.forest.model_copy(update=sizes)})
 
 
 def check_plugins(config: Config, network: Network, classes: int) -> None:
@@ -38,9 +70,9 @@ def check_plugins(config: Config, network: Network, classes: int) -> None:
 
 
 def _check_head(config: Config, width: int, classes: int) -> None:
-    small = config.forest.model_copy(update={"trees": 1, "depth": min(config.forest.depth, _DEPTH)})
-    config = config.model_copy(update={"forest": small})
-    head, what = build_head(config, width, classes), f"The head {config.head}"
+    config = _with_a_small_forest(config)
+    build = partial(build_head, config, width, classes)
+    head, what = build(), f"The head {config.head}"
     if isinstance(head, ForestHead):
         _check_names(head, what)
         _check_methods(head, config, what)
@@ -52,10 +84,13 @@ def _check_head(config: Config, width: int, classes: int) -> None:
                 "leaf_schedule='gradient'."
             )
     features = torch.randn(_SAMPLES, width) * torch.logspace(-0.5, 1, _SAMPLES)[:, None]
-    loss = head.train().loss(features, torch.arange(_SAMPLES) % classes)
+    labels = torch.arange(_SAMPLES) % classes
+    loss = head.train().loss(features, labels)
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise UserError(f"{what}'s loss must be one number that depends on its weights: the mean.")
-    outputs = _require_stored(head, lambda: build_head(config, width, classes), features, what)
+    outputs = _require_stored(head, build, features, what)
+    if isinstance(head, ForestHead):
+        require_same_on_any_ranks(build, features, labels, config.forest.leaf_schedule, what)
     outputs = outputs.view(_SAMPLES, classes)
     add_up = torch.allclose(outputs.sum(1), torch.ones(_SAMPLES), atol=1e-3)
     if 0 <= outputs.min() < outputs.max() <= 1 and (add_up or type(head).loss is Head.loss):
@@ -72,6 +107,10 @@ def _check_names(head: ForestHead, what: str) -> None:
             f"{what} overrides {name}, which training does not call. Put the change in one of "
             f"{', '.join(_OPEN_METHODS)}."
         )
+    if head.changes("lr_multiplier"):
+        raise UserError(
+            f"{what} sets lr_multiplier, which a forest does not read. Give forest.lr_multiplier."
+        )
     own = [name for name in {*dir(type(head))} - {*dir(ForestHead)} if not name.startswith("_")]
     for method in (each for each in _OPEN_METHODS if not head.changes(each)):
         for name in get_close_matches(method, own, cutoff=0.7):
@@ -84,7 +123,7 @@ def _check_names(head: ForestHead, what: str) -> None:
 
 def _check_methods(head: ForestHead, config: Config, what: str) -> None:
     head.reach(0.5)
-    (tree,), leaves = head.trees, 2**head.depth
+    tree, leaves = head.trees[0], 2**head.depth
     logits, nodes = torch.randn(_SAMPLES, leaves - 1), torch.arange(leaves - 1)
     changed, some = head.split_logits(logits.clone(), nodes), torch.randint(leaves - 1, (2, 3))
     if not (isinstance(changed, Tensor) and changed.shape == logits.shape) or not torch.allclose(
@@ -123,9 +162,7 @@ def _require_stored(
     trained: nn.Module, build: Callable[[], nn.Module], samples: Tensor, what: str
 ) -> Tensor:
     """Gives the outputs, which a new copy must repeat once it has loaded the state_dict."""
-    for parameter in trained.parameters():  # as training would: at zero, they may hide the rest
-        size = parameter.float().square().mean().sqrt().clamp_min(0.1)
-        parameter.add_((0.1 * size * torch.randn(parameter.shape)).to(parameter.dtype))
+    nudge(trained)
     loaded = build()
     shapes = [{k: v.shape for k, v in each.state_dict().items()} for each in (trained, loaded)]
     if unlike := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
