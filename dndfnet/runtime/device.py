@@ -100,6 +100,21 @@ def missing_compiler() -> str | None:
     """What Triton lacks to build its launchers on this node. It looks in the same places."""
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "a C compiler (gcc, clang or $CC)"
+    return _missing_header()
+
+
+def require_cpp_compiler() -> None:
+    """For `backbone.compile` on a CPU, where torch builds C++."""
+    compiler = os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
+    missing = _missing_header() if shutil.which(compiler) else f"the C++ compiler {compiler}"
+    if missing:
+        raise UserError(
+            f"backbone.compile=true on a CPU needs {missing}, which is not here. Install g++ and "
+            "python3-dev, or give backbone.compile=false."
+        )
+
+
+def _missing_header() -> str | None:
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     header = Path(sysconfig.get_paths(scheme)["include"], "Python.h")
     return None if header.exists() else f"Python's header {header}"

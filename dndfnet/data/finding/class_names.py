@@ -10,8 +10,14 @@ from dndfnet.data.finding.index import WORDNET_ID
 
 def class_names(classes: Sequence[str]) -> list[str]:
     """A readable name for each WordNet id that timm knows, else the id. Names are not unique."""
-    is_id = WORDNET_ID.fullmatch
-    return [_description(name).partition(",")[0] if is_id(name) else name for name in classes]
+    return [_readable(name) for name in classes]
+
+
+def _readable(name: str) -> str:
+    if WORDNET_ID.fullmatch(name):
+        return _description(name).partition(",")[0]
+    # A folder's name may keep bytes that the locale could not decode, and no font can draw those.
+    return name.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def imagenet_classes() -> dict[str, str]:

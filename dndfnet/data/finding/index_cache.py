@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import os
+import re
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -22,9 +24,10 @@ from dndfnet.data.finding.index import (
     load_index,
     save_index,
 )
-from dndfnet.data.finding.layouts.places import Place
+from dndfnet.data.finding.layouts.places import Place, tables_near
 from dndfnet.data.finding.layouts.recognition import recognise
-from dndfnet.data.finding.layouts.scan import LISTING_THREADS, Scan, file_stamp, stamp
+from dndfnet.data.finding.layouts.scan import LISTING_THREADS, Scan, a_few, file_stamp, stamp
+from dndfnet.data.finding.layouts.unfollowed import notes_on_unfollowed
 from dndfnet.data.image_bar import image_bar
 from dndfnet.errors import Outage, UserError
 from dndfnet.files import locked
@@ -32,7 +35,8 @@ from dndfnet.formats import VERSIONS
 
 log = logging.getLogger(__name__)
 
-_RULES = "2"  # goes up when the same files would be indexed differently
+_RULES = "3"  # goes up when the same files would be indexed differently
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps such bytes of a name
 _FILES_AT_A_TIME = 2000
 _REMOTE_SECONDS = 50e-6  # for one file
 
@@ -69,11 +73,20 @@ def _indexed(place: Place, path: Path) -> Dataset:
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    return Path(cache_dir).expanduser() if cache_dir else user_cache_path("dndfnet")
+    try:
+        return Path(cache_dir).expanduser() if cache_dir else user_cache_path("dndfnet")
+    except RuntimeError as error:
+        raise UserError(
+            "The cache is to be in a home folder, and there is none. Set HOME, or give a "
+            "data.cache_dir without ~."
+        ) from error
 
 
 def cache_path(place: Place, cache_dir: str | None) -> Path:
-    key = hashlib.sha256(os.fsencode("\0".join((_RULES, str(place.folder), *place.archives))))
+    # A new table counts. The stamp of its folder would change with any other file too.
+    tables = outages.reading(lambda: tables_near(place), place.folder)
+    parts = _RULES, sys.getfilesystemencoding(), place.folder, *place.archives, *tables
+    key = hashlib.sha256(b"\0".join(map(os.fsencode, parts)))
     return cache_folder(cache_dir) / f"index-v{VERSIONS['index']}-{key.hexdigest()[:24]}.npz"
 
 
@@ -83,10 +96,17 @@ def _scan(place: Place) -> tuple[Index, Scan]:
         layout, entries = recognise(scan)
         with image_bar(f"Indexing {place}", items=entries) as counted:
             index = build_index(place.folder, layout, counted)
+        scan.notes += notes_on_unfollowed(scan, index)
     except OSError as error:
         is_away = outages.may_pass(error) or not place.folder.exists()
         kind = Outage if is_away else UserError
         raise kind(f"Cannot read {error.filename or place}: {error.strerror}.") from error
+    if undecoded := [name for name in index.classes if _UNDECODED.search(name)]:
+        scan.notes.append(
+            f"The locale's encoding, {sys.getfilesystemencoding()}, cannot read the names of "
+            f"{a_few(undecoded)} in {place}, so no list or run from elsewhere will match those "
+            "classes. Name them in UTF-8, and set LC_ALL=C.UTF-8."
+        )
     return replace(index, notes=scan.all_notes()), scan
 
 

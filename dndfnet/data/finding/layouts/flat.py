@@ -17,14 +17,19 @@ from dndfnet.data.finding.layouts.label_tables import (
     labels_most_of,
     table_labels,
 )
-from dndfnet.data.finding.layouts.places import KAGGLE_TREE, is_clutter, split_named
+from dndfnet.data.finding.layouts.places import (
+    MOST_TABLES,
+    TABLE_SUFFIXES,
+    folders_near,
+    is_clutter,
+    split_named,
+)
 from dndfnet.data.finding.layouts.scan import Found, Scan, a_few
 from dndfnet.errors import UserError
 
 TINY_TABLE = "val_annotations.txt"
 _KAGGLE_TABLE = "LOC_val_solution.csv"
-_TABLE_SUFFIXES = (".txt", ".csv", ".tsv")
-_MOST_TABLES = 50  # with more, they are the images' captions
+PUBLISHED_TABLES = TINY_TABLE, _KAGGLE_TABLE
 
 
 def flat_entries(
@@ -36,17 +41,19 @@ def flat_entries(
     if 2 * len(named) > len(stems):
         return "class ids in file names", _labelled(scan, images, named, "their names")
 
-    folders = _folders_near(folder, scan.place.folder)
-    published = (each / name for name in (TINY_TABLE, _KAGGLE_TABLE) for each in folders)
+    folders = folders_near(folder, scan.place.folder)
+    published = (each / name for name in PUBLISHED_TABLES for each in folders)
     if path := next(filter(scan.watch, published), None):
+        scan.followed.add(path)
         labels = table_labels(path, set(stems), first_word=True)
         return f"labels from {path.name}", _numbers_named(scan, images, labels, path)
     if any(map(VALIDATION_IMAGE.fullmatch, stems)) and (devkit := find_devkit(scan, folders)):
+        scan.followed.add(devkit / GROUND_TRUTH)
         labels = devkit_labels(devkit, stems)
         return "labels from the devkit", _labelled(scan, images, labels, devkit)
     if found := _any_table(scan, folders, set(stems)):
         path, labels = found
-        scan.label_files.add(path.name)
+        scan.followed.add(path)
         return f"labels from {path.name}", _numbers_named(scan, images, labels, path)
     return None
 
@@ -60,24 +67,16 @@ def no_labels(scan: Scan) -> UserError:
     )
 
 
-def _folders_near(folder: Path, place: Path) -> list[Path]:
-    """From the images' folder to the one above the place, and on to the top of Kaggle's tree."""
-    near = [each for each in (folder, *folder.parents) if each.is_relative_to(place.parent)]
-    while near[-1].name in (*KAGGLE_TREE, "images", "data") and near[-1].parent != near[-1]:
-        near.append(near[-1].parent)
-    return near
-
-
 def _any_table(
     scan: Scan, folders: Sequence[Path], stems: Set[str]
 ) -> tuple[Path, dict[str, str]] | None:
     """The nearest text file that names most of the images, and is not the other split's."""
     other = {"train": "val", "val": "train"}.get(scan.place.split or "")
     for folder in folders:
-        paths = sorted(p for p in folder.iterdir() if p.suffix.lower() in _TABLE_SUFFIXES)
+        paths = sorted(p for p in folder.iterdir() if p.suffix.lower() in TABLE_SUFFIXES)
         tables = {
             path: table_labels(path, stems)
-            for path in paths[:_MOST_TABLES]
+            for path in paths[:MOST_TABLES]
             if not is_clutter(path.name) and (not other or split_named(path.stem) != other)
             if path.is_file() and scan.watch(path) and labels_most_of(path, stems)
         }

@@ -82,7 +82,7 @@ def table_labels(path: Path, images: Set[str], first_word: bool = False) -> dict
     absent: dict[str, str] = {}
     without_id: dict[str, int] = {}
     columns: list[int] = []
-    for line, row in _table(path):
+    for line, row in numbered_rows(path):
         cells = [*filter(None, row)]
         keys = [*map(_key, cells)]
         # A row's number or label may look like the name of an image such as 7.jpg.
@@ -150,10 +150,10 @@ def _label_columns(heading: Sequence[str]) -> list[int]:
 
 def _rows(path: Path) -> list[list[str]]:
     """Each line's cells that are not empty."""
-    return [[*filter(None, row)] for _, row in _table(path)]
+    return [[*filter(None, row)] for _, row in numbered_rows(path)]
 
 
-def _table(path: Path) -> list[tuple[int, list[str]]]:
+def numbered_rows(path: Path) -> list[tuple[int, list[str]]]:
     """Each line's number and all its cells."""
     lines = text_lines(read_label_file(path))
     # The separator is the first mark that most lines have. A space is also found inside cells.

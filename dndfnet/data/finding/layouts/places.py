@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,8 @@ Part = Literal["train", "val", "unsplit"]
 
 KAGGLE_TREE = ("ILSVRC", "Data", "CLS-LOC")
 ARCHIVE_SUFFIXES = (".tar", ".parquet")
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv")
+MOST_TABLES = 50  # with more, they are the images' captions
 STRAY_IMAGES = 3  # so few beside an archive or a folder are a cover or a sample, and not the data
 
 _COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
@@ -32,6 +35,10 @@ _COMPANIONS = re.compile(
     r"(?<!\.tar)|.*(devkit|bbox|_boxes\.txt|val_annotations\.txt).*|annotations|imagesets",
     re.IGNORECASE,
 )
+# Companions that may choose or label images. Tables of these names are compared with the images.
+_LISTS = re.compile(r"(wnids|classes|train\.|val\.).*|annotations|imagesets", re.IGNORECASE)
+# Text that labels no image, or that has the boxes of only some.
+_NO_LISTS = re.compile(r"(readme|licen[cs]e|loc_train_solution).*|.*_boxes\.txt", re.IGNORECASE)
 _MOST_WRAPPERS = 8
 _MOST_COUNTED = 1000
 
@@ -59,6 +66,41 @@ def is_clutter(name: str) -> bool:
 
 def is_companion(name: str) -> bool:
     return _COMPANIONS.fullmatch(name) is not None
+
+
+def is_table(name: str) -> bool:
+    return name.lower().endswith(TABLE_SUFFIXES) and not _NO_LISTS.fullmatch(name)
+
+
+def needs_no_mention(path: Path) -> bool:
+    """A companion needs none, unless it may be a list in a form that is not read, such as JSON."""
+    is_packed = path.name.lower().endswith(_COMPRESSED_SUFFIXES)
+    if _LISTS.fullmatch(path.name) and not (is_table(path.name) or is_packed):
+        return path.parent.joinpath(*KAGGLE_TREE[1:]).is_dir()  # where they only have boxes
+    return is_companion(path.name)
+
+
+def folders_near(folder: Path, place: Path) -> list[Path]:
+    """From the images' folder to the one above the place, and on to the top of Kaggle's tree."""
+    near = [each for each in (folder, *folder.parents) if each.is_relative_to(place.parent)]
+    while near[-1].name in (*KAGGLE_TREE, "images", "data") and near[-1].parent != near[-1]:
+        near.append(near[-1].parent)
+    return near
+
+
+def tables_near(place: Place) -> list[Path]:
+    """Those beside its archives, or above a folder that is a part of a data set."""
+    folders = [place.folder] if place.archives else []
+    if is_below_root(place.folder) or place.folder.name.lower() == "images":
+        folders += folders_near(place.folder, place.folder)[1:]
+    tables = []
+    for folder in folders:
+        with suppress(PermissionError):  # a folder may be passed through and not listed
+            names = [name for name in _names_in(folder) if is_table(name)]
+            if len(names) > MOST_TABLES:
+                names = [name for name in names if _LISTS.fullmatch(name)]
+            tables += [folder / name for name in names if (folder / name).is_file()]
+    return tables
 
 
 def is_image(name: str) -> bool:
@@ -113,7 +155,7 @@ def left_out(root: Path, places: dict[Part, Place], expected: bool = False) -> l
     real = {path.resolve() for path in used | above}
     found = []
     for path in sorted(path for folder in above for path in folder.iterdir()):
-        if is_clutter(path.name) or is_companion(path.name) or Path(os.path.realpath(path)) in real:
+        if is_clutter(path.name) or needs_no_mention(path) or Path(os.path.realpath(path)) in real:
             continue
         if expected != bool(_NOT_IMAGES.search(path.name)):
             continue

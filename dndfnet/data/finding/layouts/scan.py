@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dndfnet import outages
-from dndfnet.data.finding.layouts.places import Place, is_clutter, is_companion, is_image
+from dndfnet.data.finding.layouts.places import (
+    Place,
+    is_clutter,
+    is_image,
+    is_table,
+    needs_no_mention,
+    split_named,
+)
 from dndfnet.errors import UserError
 
 LISTING_THREADS = 8  # on a network file system, listing is mostly waiting
@@ -29,11 +36,18 @@ class Scan:
     place: Place
     stamps: dict[str, list[int] | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    label_files: set[str] = field(default_factory=set)  # that were read, by name
+    followed: set[Path] = field(default_factory=set)  # the files that gave the labels
+    tables_inside: list[Path] = field(default_factory=list)  # to be compared with the images
     left_out: list[str] = field(default_factory=list)
 
     def leave_out(self, path: str) -> None:
-        if not is_companion(path.rpartition("/")[2]):
+        """`path` is a file's, or is relative if it names a member of an archive."""
+        file = Path(path)
+        if not needs_no_mention(file):
+            self.left_out.append(path)
+        elif is_table(file.name) and file.is_absolute():
+            self.tables_inside.append(file)
+        elif is_table(file.name) and split_named(file.stem):
             self.left_out.append(path)
 
     def takes(self, name: str, within: str) -> bool:
@@ -44,7 +58,8 @@ class Scan:
 
     def all_notes(self) -> tuple[str, ...]:
         prefix = f"{self.place.folder}/"
-        names = {path.removeprefix(prefix) for path in self.left_out} - self.label_files
+        unused = set(self.left_out) - set(map(str, self.followed))
+        names = {path.removeprefix(prefix) for path in unused}
         counted = f"Left out of {self.place} as not images, {len(names):,} in all: {a_few(names)}."
         return (*self.notes, counted) if names else tuple(self.notes)
 

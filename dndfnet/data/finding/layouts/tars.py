@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from dndfnet.data.finding.index import IndexEntry
+from dndfnet.data.finding.layouts.class_folders import note_nested_folders
 from dndfnet.data.finding.layouts.class_lists import with_class_names
 from dndfnet.data.finding.layouts.flat import flat_entries, no_labels
 from dndfnet.data.finding.layouts.places import is_clutter, is_image, split_named
@@ -38,6 +39,7 @@ def tar_entries(scan: Scan) -> tuple[str, Iterator[IndexEntry]]:
     ]
     folders = _class_folders([image.name for image in images], scan)
     if len(set(folders)) > 1 and all(folders):
+        note_nested_folders(scan, _inner_folders(images, folders))
         entries = (
             IndexEntry(i.name, name, *i[1:]) for i, name in zip(images, folders, strict=True)
         )
@@ -58,6 +60,15 @@ def _class_folders(names: list[str], scan: Scan) -> list[str]:
     # Several archives may each wrap their classes in a folder of their own.
     is_nested = len(scan.place.archives) == 1 and len(set(last)) > 1
     return first if is_nested or set(last) == {"images"} else last
+
+
+def _inner_folders(images: list[Found], classes: list[str]) -> dict[str, set[str]]:
+    inner: dict[str, set[str]] = {name: set() for name in classes}
+    for image, name in zip(images, classes, strict=True):
+        path = image.name.split("/")[:-1]
+        if below := path[path.index(name) + 1 :]:
+            inner[name].add("/".join(below))
+    return inner
 
 
 def _nested_entries(scan: Scan) -> Iterator[IndexEntry]:
