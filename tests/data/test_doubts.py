@@ -2,7 +2,9 @@
 
 import pytest
 
+from dndfnet.data.finding.layouts.class_lists import read_class_list
 from dndfnet.data.splits import open_dataset
+from dndfnet.errors import UserError
 from tests.data import layout_writers as write
 from tests.data.helpers import labels_by_stem, settings
 
@@ -139,3 +141,35 @@ def test_classes_in_groups_get_both_readings(in_a_tar, between, data, tmp_path, 
     text = said(tmp_path / "set")
     assert "2 outer folders (a, b) were taken for the classes" in text
     assert f"3 inner folders ({', '.join(classes)})" in text
+
+
+def labelled_by_a_table(root, data, labels):
+    rows = "".join(f"{s.file},{label}\n" for s, label in zip(data.val, labels, strict=False))
+    files = [*write.flat("val/", data.val[: len(labels)]), ("val.csv", rows.encode())]
+    return open_dataset(settings(write.write_files(root, files)), "val")
+
+
+@pytest.mark.parametrize("other", ["Sea lion", "sea lion.", "sea\xa0lion", "\uff53ea_lion"])
+def test_two_spellings_of_a_label_are_named(other, data, tmp_path, caplog):
+    labelled_by_a_table(tmp_path / "set", data, ["sea lion", other, "bee"])
+    assert "differ only in case, spacing or punctuation" in caplog.text
+    assert repr(other) in caplog.text and "'bee'" not in caplog.text
+
+
+def test_labels_with_an_exponent_are_numbers(data, tmp_path):
+    images = labelled_by_a_table(tmp_path / "set", data, ["0E+00", f"{2:.18e}", "1.1E+01"])
+    assert list(labels_by_stem(images).values()) == ["0", "2", "11"]
+
+
+@pytest.mark.parametrize("first", ["n0144076 tench", "\x1b[32mn01440764\x1b[0m"])
+def test_a_damaged_first_id_is_not_taken_for_a_heading(first, tmp_path):
+    (tmp_path / "ids.txt").write_text("\n".join([first, *write.WORDNET_IDS[1:]]))
+    with pytest.raises(UserError, match="is not a class id"):
+        read_class_list(tmp_path / "ids.txt")
+
+
+@pytest.mark.parametrize("spelling", ["cafe\u0301 noir", "café\xa0noir"])
+def test_a_listed_class_is_found_in_another_spelling(spelling, data, tmp_path):
+    files = [(f"val/{name}/0.jpg", data.val[0].jpeg) for name in ("bee", "café noir", "dog")]
+    config = settings(write.write_files(tmp_path / "set", files), classes=[spelling, "dog"])
+    assert open_dataset(config, "val").classes == ("café noir", "dog")

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -26,8 +25,9 @@ from dndfnet.data.finding.index import (
 )
 from dndfnet.data.finding.layouts.places import Place, tables_near
 from dndfnet.data.finding.layouts.recognition import recognise
-from dndfnet.data.finding.layouts.scan import LISTING_THREADS, Scan, a_few, file_stamp, stamp
+from dndfnet.data.finding.layouts.scan import LISTING_THREADS, Scan, file_stamp, stamp
 from dndfnet.data.finding.layouts.unfollowed import notes_on_unfollowed
+from dndfnet.data.finding.spelling import notes_on_spelling
 from dndfnet.data.image_bar import image_bar
 from dndfnet.errors import Outage, UserError
 from dndfnet.files import locked
@@ -36,7 +36,6 @@ from dndfnet.formats import VERSIONS
 log = logging.getLogger(__name__)
 
 _RULES = "3"  # goes up when the same files would be indexed differently
-_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps such bytes of a name
 _FILES_AT_A_TIME = 2000
 _REMOTE_SECONDS = 50e-6  # for one file
 
@@ -86,7 +85,7 @@ def cache_path(place: Place, cache_dir: str | None) -> Path:
     # A new table counts. The stamp of its folder would change with any other file too.
     tables = outages.reading(lambda: tables_near(place), place.folder)
     parts = _RULES, sys.getfilesystemencoding(), place.folder, *place.archives, *tables
-    key = hashlib.sha256(b"\0".join(map(os.fsencode, parts)))
+    key = hashlib.sha256(os.fsencode("\0".join(map(str, parts))))
     return cache_folder(cache_dir) / f"index-v{VERSIONS['index']}-{key.hexdigest()[:24]}.npz"
 
 
@@ -101,12 +100,7 @@ def _scan(place: Place) -> tuple[Index, Scan]:
         is_away = outages.may_pass(error) or not place.folder.exists()
         kind = Outage if is_away else UserError
         raise kind(f"Cannot read {error.filename or place}: {error.strerror}.") from error
-    if undecoded := [name for name in index.classes if _UNDECODED.search(name)]:
-        scan.notes.append(
-            f"The locale's encoding, {sys.getfilesystemencoding()}, cannot read the names of "
-            f"{a_few(undecoded)} in {place}, so no list or run from elsewhere will match those "
-            "classes. Name them in UTF-8, and set LC_ALL=C.UTF-8."
-        )
+    scan.notes += notes_on_spelling(index.classes, str(place))
     return replace(index, notes=scan.all_notes()), scan
 
 

@@ -1,6 +1,7 @@
 """Matching a split's classes to the run's, and choosing images within each class."""
 
 import logging
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 def chosen_classes(images: Dataset, config: DataConfig) -> tuple[str, ...]:
     where = images.index.folder
     if config.classes:
-        wanted = config.classes
+        wanted = _spelt_as_in(images.classes, config.classes)
         if not (images.vectors or all(map(str.isdecimal, wanted))):
             wanted = match(wanted, images.classes, "data.classes").names
         if unknown := set(wanted) - set(images.classes):
@@ -34,6 +35,16 @@ def chosen_classes(images: Dataset, config: DataConfig) -> tuple[str, ...]:
             f"{len(images.classes)} classes."
         )
     return images.classes[: config.first_classes]
+
+
+def _spelt_as_in(classes: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    """A list from macOS or a web page has other accents and spaces, which look the same."""
+    spellings = {unicodedata.normalize("NFKC", name): name for name in classes}
+    exact = set(classes)
+    return tuple(
+        name if name in exact else spellings.get(unicodedata.normalize("NFKC", name), name)
+        for name in names
+    )
 
 
 def require_classes(images: Dataset, found: Sequence[str], classes: Sequence[str]) -> None:

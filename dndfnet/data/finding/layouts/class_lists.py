@@ -19,6 +19,7 @@ from dndfnet.errors import UserError
 
 CLASS_LIST = "classes.txt"
 _HEADING = re.compile(r"(class|label|category|name)(e?s)?([ _]names?)?", re.IGNORECASE)
+_LIKE_AN_ID = re.compile(r"n\d{6}", re.IGNORECASE)
 _REMARK = re.compile(r"sep=|#(?!\d)", re.IGNORECASE)
 _BACKGROUND = re.compile(r"\W*(0\W+)?(background|dummy)\W*", re.IGNORECASE)
 
@@ -37,7 +38,9 @@ def read_class_list(path: Path) -> list[str]:
     ids = wordnet_ids(names)
     if 2 * len(ids) > len(names):
         # Only a heading may lack an id: dropping any later line would shift the labels.
-        if odd := [name for name in names[-len(ids) :] if not WORDNET_ID.search(name.lower())]:
+        headings, rows = names[: -len(ids)], names[-len(ids) :]
+        rows = [*filter(_LIKE_AN_ID.search, headings), *rows]
+        if odd := [name for name in rows if not WORDNET_ID.search(name.lower())]:
             raise UserError(f"{path}: {odd[0]!r} is not a class id such as n01440764. Correct it.")
         return WORDNET_ID.findall(names[0].lower()) if len(names) == 1 else ids
     require_decoded(path, names)

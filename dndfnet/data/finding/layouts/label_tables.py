@@ -14,6 +14,7 @@ from dndfnet.errors import UserError
 _MAX_BYTES = 200_000_000
 # A spreadsheet may write 490 as 490.00 or 490,0, and 1000 as 1,000, 1.000 or 1 000.
 _NUMBER = re.compile(r"(\d+|1[.,\s'’]000)([.,]00?)?")
+_WITH_EXPONENT = re.compile(r"\d(\.\d+)?[eE]\+0\d")  # as numpy.savetxt writes any number
 _LABEL_HEADING = re.compile(
     r"((true|gt)\W?)?(label|class|category|target|synset|wnid|gt|ground\W?truth)(e?s)?"
     r"(\W?(id|idx|index|name))?"
@@ -35,6 +36,8 @@ def require_decoded(path: Path, names: Iterable[str]) -> None:
 
 
 def whole_number(text: str) -> int | None:
+    if _WITH_EXPONENT.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
     number = _NUMBER.fullmatch(text)
     return int(re.sub(r"\D", "", number[1])) if number else None
 
