@@ -1,7 +1,8 @@
-"""Kill a run at random moments, finish it, and compare it with one that was left alone."""
+"""Kill a run or close its console, finish it, and compare it with one that was left alone."""
 
 import argparse
 import os
+import pty
 import random
 import signal
 import sys
@@ -9,11 +10,19 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from subprocess import Popen
 
-from benchmarks.runs import largest_differences, start_training, train_to_the_end
+from benchmarks.runs import (
+    REPOSITORY,
+    largest_differences,
+    rank_environments,
+    start_training,
+    train_to_the_end,
+)
+from dndfnet.cli.command import STOPPED
 from dndfnet.files import PARTIAL_SUFFIX
 from dndfnet.runtime.run_dir import RunDir
 
@@ -32,9 +41,14 @@ OVERRIDES = [
     "train.batch_size=12",
     "train.micro_batch_size=5",
     "train.lr=0.005",
+    "train.eval_every=1",
     "train.eval_train_images=0",
     "checkpoint.every_steps=2",
 ]
+STEPS_TO_PRINT = 5  # an epoch's line comes within so many
+PIPE, TERMINAL, DISOWNED = "its pipe", "its terminal", "a disowned job's terminal"
+# The signal that follows. A job's own terminal sends it SIGHUP by closing.
+CONSOLES = [(PIPE, signal.SIGINT), (TERMINAL, None), (DISOWNED, signal.SIGTERM)]
 MOMENTS = [
     ("a save", signal.SIGKILL),
     ("training", signal.SIGTERM),
@@ -83,6 +97,54 @@ def interrupt(
     )
 
 
+def start_on(console: str, overrides: list[str], rank: dict[str, str]) -> tuple[Popen[bytes], int]:
+    """Gives the process, and the end of its console that a reader holds."""
+    reader, writer = os.pipe() if console == PIPE else pty.openpty()
+    process = Popen(
+        [sys.executable, REPOSITORY / "train.py", *overrides, "wandb.mode=disabled"],
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | rank,
+        stdout=writer,
+        stderr=writer,
+        preexec_fn=partial(os.login_tty, writer) if console == TERMINAL else os.setsid,
+    )
+    os.close(writer)
+    os.set_blocking(reader, False)
+    return process, reader
+
+
+def close_console(
+    run: RunDir, overrides: list[str], ranks: int, console: str, how: signal.Signals | None
+) -> str:
+    overrides = [*overrides, f"run_dir={run.path}"]
+    furthest = logged_steps(run) + random.randint(1, 3)
+    started = [start_on(console, overrides, rank) for rank in rank_environments(ranks)]
+    processes, readers = zip(*started, strict=True)
+
+    def is_far_enough() -> bool:
+        for reader in readers:  # or the run would wait for room to print
+            with suppress(OSError):
+                os.read(reader, 1 << 16)
+        return logged_steps(run) >= furthest
+
+    wait_for(is_far_enough, processes)
+    for reader in readers:
+        os.close(reader)
+    closed_at = logged_steps(run)
+    if console == DISOWNED:
+        wait_for(lambda: logged_steps(run) >= closed_at + STEPS_TO_PRINT, processes)
+    if how:
+        for process in processes:
+            os.killpg(process.pid, how)
+    statuses = [process.wait(timeout=300) for process in processes]
+    outcome = (
+        f"Closed {console} after step {closed_at}, then {(how or signal.SIGHUP).name}: "
+        f"exit {statuses} after step {logged_steps(run)}"
+    )
+    if set(statuses) != {STOPPED}:
+        sys.exit(f"{outcome}, so it was not saved.")
+    return outcome
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
@@ -92,6 +154,9 @@ def main() -> None:
     overrides = [*OVERRIDES, *arguments.overrides]
     with tempfile.TemporaryDirectory() as folder:
         killed, calm = Path(folder, "killed"), Path(folder, "calm")
+        for console, then in CONSOLES:
+            outcome = close_console(RunDir(killed), overrides, arguments.ranks, console, then)
+            print(outcome, flush=True)
         for moment, how in islice(cycle(MOMENTS), arguments.kills):
             print(interrupt(RunDir(killed), overrides, arguments.ranks, moment, how), flush=True)
         steps = logged_steps(RunDir(killed)) + 2
