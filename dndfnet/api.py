@@ -117,11 +117,12 @@ def _train_on_ranks(
 
 
 def _check_plugins(study: "Study") -> None:
-    from dndfnet.models.plugin_checks import check_plugins_ahead
+    from dndfnet.models.plugin_checks import check_plugins_ahead, has_a_plugin
 
     for name in study.file.in_order():
-        if not study.has_ended(name):
-            check_plugins_ahead(study.configs(name))
+        configs = [config for config in study.configs(name) if has_a_plugin(config)]
+        if configs and not study.has_ended(name):
+            check_plugins_ahead(configs)
 
 
 @unfailing_console()

@@ -27,12 +27,14 @@ _SAMPLES, _IMAGES, _DEPTH = 16, 2, 8
 _OPEN_METHODS = "split_logits", "penalty", "leaf_rule"
 
 
+def has_a_plugin(config: Config) -> bool:
+    return is_plugin_head(config.head) or is_plugin_backbone(config.backbone.name)
+
+
 def check_plugins_ahead(configs: Iterable[Config]) -> None:
     """For a sweep, whose other sides would otherwise train before a plug-in is refused."""
     tried = set()
     for config in configs:
-        if not (is_plugin_head(config.head) or is_plugin_backbone(config.backbone.name)):
-            continue
         if (kind := _what_plugins_see(config)) in tried:
             continue
         tried.add(kind)
