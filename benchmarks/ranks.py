@@ -24,7 +24,6 @@ OVERRIDES = [
     "train.batch_size=250",
     "train.micro_batch_size=10",
     "train.statistics_samples=50",
-    "forest.catch_up_turns=2",  # so that the last step takes a single pass
     "train.warmup_epochs=0",
     "train.lr=0.002",
     f"train.max_steps={STEPS}",

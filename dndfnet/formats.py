@@ -63,6 +63,7 @@ FORMER_SETTINGS: dict[str, Any] = {
     "forest.catch_up_steps": 0,
     "forest.catch_up_turns": None,
     "forest.fit_from": "uniform",
+    "forest.fit_per_class": 50,
     "forest.fit_when": "before",
     "forest.level_gain": 1.0,
     "forest.max_norm": None,

@@ -28,7 +28,7 @@ SOFTMAX, PER_NODE, ANY_LEAF = "softmax network", "per-node inputs", "forest.scou
 TWO_PASSES = "train.statistics_samples=null"
 MODERN = ("experiment=modern", "train.clip_norm=null", "softmax.label_smoothing=0")
 
-LATER_STEP = ("experiment=paper", "forest.trees=1", "forest.catch_up_steps=0")
+LATER_STEP = ("experiment=paper", "forest.trees=1")
 
 
 def network_of(bench: Bench, *overrides: str, width: int | None = None) -> tuple[Network, Config]:

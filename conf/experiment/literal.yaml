@@ -8,12 +8,14 @@ experiment: literal
 network:
   standardize_features: false # published [P]
 forest:
-  catch_up_steps: 0 # published [P]
-  catch_up_turns: null # published [P]
   fit_when: before # assumed [A], as in Algorithm 1
   fit_from: uniform # assumed [A], as in Algorithm 1
+  fit_per_class: 0 # published [P]
   scouts: null # published [P]
   level_gain: 1.0 # published [P]
   max_norm: null # published [P]
 train:
   statistics_samples: null # published [P]
+  lr: 0.01 # assumed [A]; chosen on a small copy of the run
+  weight_decay: 1.0e-3 # assumed [A]; the same
+  clip_norm: null # assumed [A]

@@ -29,8 +29,6 @@ forest:
   split_inputs: 500 # published [P]
   inputs_per: node # published [P]
   trees_per_step: one # published [P]; that it is one of each forest is assumed [A]
-  catch_up_steps: 3 # assumed [A]; a young tree that takes turns lags behind the features
-  catch_up_turns: 10 # assumed [A]
   leaf_schedule: batch # published [P]
   leaf_iterations: 20 # published [P]
   fit_when: after # assumed [A]; a fit before the step teaches the backbone to memorise the batch
@@ -51,7 +49,7 @@ train:
   statistics_samples: 2000 # assumed [A]; the rest of a batch then needs only one pass
   optimizer: sgd # published [P]
   momentum: 0.9 # assumed [A]; published for the baseline only [S]
-  weight_decay: 2.0e-4 # assumed [A], as in GoogLeNet
+  weight_decay: 2.0e-3 # assumed [A]; under less, a forest falls behind once it has memorised
   lr: 0.05 # assumed [A]
   decay_biases: false # published [G]
   warmup_share: 0.02 # assumed [A]

@@ -12,7 +12,7 @@ stages:
     settings: data.workers=0
   pilot:
     settings: >-
-      sweep.rates=2 sweep.growth=1 forest.max_norm=2 softmax.label_smoothing=0
+      sweep.rates=2 sweep.growth=1 train.weight_decay=0.002 train.lr=0.05
       data.first_classes=10 data.train_per_class=40 data.holdout_per_class=20 forest.depth=6
       train.batch_size=100 train.epochs=4 train.eval_every=4 train.warmup_share=0.125
     keeps: []
@@ -20,6 +20,9 @@ stages:
   forest:
     settings: train.batch_size=200 train.epochs=4 train.warmup_share=0.125
     gpus: 2
+  literal:
+    settings: train.batch_size=200 train.epochs=4 train.warmup_share=0.125
+    gpus: 1
   baseline:
     settings: train.epochs=4 train.clip_norm=5
   bvlc:

@@ -9,12 +9,12 @@
 #   published  if true, it keeps all its settings but the choice of samples and of hardware
 #   like       a stage whose fields it starts from
 #   reads      the stage whose pack it uses in place of the original files, if the pixels agree
-#   tuned_by   the pilot whose winner, for its head, it takes
+#   tuned_by   the pilot whose winner, for its head, it takes in place of its own settings
 #   models     the stages whose runs it scores: as one ensemble, or under `ensemble: false` singly
 #   after      any other stages to wait for
 #   seeds      a run for each of these numbers, which are added to the seed
-#   gate       stop if the first head is dead, if either head's error turned upward, or if the
-#              first's is clearly above the second's and more than this many times as high
+#   gate       stop if the first head is dead, or if its error is clearly above the second's and
+#              more than this many times as high
 #   gpus, tasks, sbatch   one job's GPUs, the jobs that share the trials, and flags for sbatch
 
 settings: "" # for every stage but those that score
@@ -26,31 +26,53 @@ stages:
     settings: experiment=paper data.workers=16
     gpus: 0
 
-  # The real network and the real 1,300 turns a tree, on a fortieth of the classes. As in the real
-  # run, a class has 100 images in a batch, and about 32 leaves.
+  # A fortieth of the real run: of its classes, images, batch, leaves and weights. It has the real
+  # 13,000 steps, and ten times the decay that it names, as its images are so few.
   pilot:
     kind: tune
     reads: data
     settings: >-
-      experiment=paper sweep.rates=3 sweep.seeds=2 sweep.growth=3
-      forest.max_norm=1,2,4 softmax.label_smoothing=0,0.1,0.2
+      experiment=paper sweep.rates=1 sweep.seeds=2 sweep.growth=3
+      train.weight_decay=0.0006,0.002,0.006 train.lr=0.02,0.05,0.125
       data.first_classes=25 data.train_per_class=1200 data.holdout_per_class=100
-      forest.depth=10 train.batch_size=2500 train.epochs=1084 train.eval_every=20
-      train.statistics_samples=250
-    keeps: [data.first_classes, forest.depth, train.batch_size, train.epochs]
+      backbone.width=0.16 forest.split_inputs=80 forest.depth=10
+      train.batch_size=2500 train.epochs=1084 train.eval_every=20
+      train.statistics_samples=250 train.weight_decay_samples=1281167
+    keeps:
+      - data.first_classes
+      - backbone.width
+      - forest.split_inputs
+      - forest.depth
+      - train.batch_size
+      - train.epochs
     gate: 1.1
     tasks: 9
 
   forest:
     reads: data
     tuned_by: pilot
-    settings: experiment=paper
+    settings: experiment=paper train.weight_decay_samples=1281167
     seeds: [0, 1, 2]
     gpus: 12
 
   control:
     like: forest
     settings: head=softmax
+
+  literal:
+    reads: data
+    after: [pilot]
+    settings: experiment=literal train.weight_decay_samples=1281167
+    keeps: # so that it stays without our rules
+      - network.standardize_features
+      - forest.fit_when
+      - forest.fit_from
+      - forest.fit_per_class
+      - forest.scouts
+      - forest.level_gain
+      - forest.max_norm
+      - forest.catch_up_steps
+    gpus: 12
 
   baseline:
     reads: data
@@ -91,6 +113,10 @@ rows: # `published` is a top-5 error
     note: >-
       The control is dNDF.NET with softmaxes for forests. Its standardized features and clipped
       gradients count as part of the batch and schedule.
+  dNDF.NET, as printed:
+    stage: literal
+    published: 7.84
+    note: The row as printed has none of the rules that we added, and the pilot does not tune it.
   dNDF.NET: { stage: forest, published: 7.84 }
   dNDF.NET, 10 crops: { stage: ten_crops, published: 7.08 }
   dNDF.NET, 7 models: { stage: seven_models, published: 6.38 }
@@ -102,24 +128,35 @@ differences: # one row's error less another's. The first that is known gives the
   All three together: [dNDF.NET, GoogLeNet★]
 
 # From the largest down: what the plan offers if the budget buys no verdict. Fewer classes come
-# before fewer epochs, since they leave a tree its 1,300 turns.
+# before fewer epochs, since they leave a tree its 1,300 turns. The network shrinks with them.
 smaller:
   - stages.forest.seeds=[0,1] stages.control.seeds=[0,1]
-  - data.first_classes=500 train.batch_size=50000 forest.depth=14
-  - data.first_classes=250 train.batch_size=25000 forest.depth=13
-  - data.first_classes=100 train.batch_size=10000 forest.depth=12
   - >-
-    data.first_classes=100 train.batch_size=10000 forest.depth=12 data.image_size=64
-    stages.forest.gpus=1 stages.control.gpus=1
+    data.first_classes=500 train.batch_size=50000 forest.depth=14
+    backbone.width=0.7 forest.split_inputs=350
   - >-
-    data.first_classes=25 train.batch_size=2500 forest.depth=10 data.image_size=64
-    train.statistics_samples=250
-    stages.forest.gpus=1 stages.control.gpus=1
+    data.first_classes=250 train.batch_size=25000 forest.depth=13
+    backbone.width=0.5 forest.split_inputs=250
   - >-
-    data.first_classes=25 train.batch_size=2500 forest.depth=10 data.image_size=64
-    train.statistics_samples=250
-    stages.forest.gpus=1 stages.control.gpus=1 train.epochs=250 stages.pilot.train.epochs=271
+    data.first_classes=100 train.batch_size=10000 forest.depth=12
+    backbone.width=0.32 forest.split_inputs=160
   - >-
-    data.first_classes=25 train.batch_size=2500 forest.depth=10 data.image_size=32
-    train.statistics_samples=250
-    stages.forest.gpus=1 stages.control.gpus=1 train.epochs=100 stages.pilot.train.epochs=108
+    data.first_classes=100 train.batch_size=10000 forest.depth=12
+    backbone.width=0.32 forest.split_inputs=160
+    data.image_size=64
+    stages.forest.gpus=1 stages.control.gpus=1 stages.literal.gpus=1
+  - >-
+    data.first_classes=25 train.batch_size=2500 forest.depth=10
+    backbone.width=0.16 forest.split_inputs=80
+    data.image_size=64 train.statistics_samples=250
+    stages.forest.gpus=1 stages.control.gpus=1 stages.literal.gpus=1
+  - >-
+    data.first_classes=25 train.batch_size=2500 forest.depth=10
+    backbone.width=0.16 forest.split_inputs=80
+    data.image_size=64 train.statistics_samples=250 train.epochs=250 stages.pilot.train.epochs=271
+    stages.forest.gpus=1 stages.control.gpus=1 stages.literal.gpus=1
+  - >-
+    data.first_classes=25 train.batch_size=2500 forest.depth=10
+    backbone.width=0.16 forest.split_inputs=80
+    data.image_size=32 train.statistics_samples=250 train.epochs=100 stages.pilot.train.epochs=108
+    stages.forest.gpus=1 stages.control.gpus=1 stages.literal.gpus=1

@@ -237,6 +237,12 @@ class ForestConfig(Settings):
         "lets a backbone memorise the batch.",
         when=_under("batch"),
     )
+    fit_per_class: NonNegativeInt = setting(
+        50,
+        "The fewest samples of each class that leaves rest on. If a batch has fewer, the leaves "
+        "are a running mean of the fits to several. With 0 they never are.",
+        when=_under("batch"),
+    )
     scouts: NonNegativeInt | None = setting(
         None,
         "Lets a class enter only the likeliest leaves of this many of its samples in a fit, which "

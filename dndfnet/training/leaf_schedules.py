@@ -24,8 +24,6 @@ from dndfnet.training.first_pass import FirstPass, first_pass
 
 Pass = AbstractContextManager[Iterable[Batch]]
 
-# Leaves rest on at least this many samples of each class. A published batch has 57 of the rarest.
-SAMPLES_A_CLASS = 50
 _LARGE_FIT = 2**27  # samples × leaves, from which a fit is a CPU's peak of memory
 
 
@@ -130,7 +128,7 @@ class EveryBatch(LeafSchedule):
     def suit_to(self, labels: np.ndarray) -> None:
         rarest = np.unique(labels, return_counts=True)[1].min()
         batches_an_epoch = len(labels) / self.config.train.batch_size
-        share_of_an_epoch = min(1.0, SAMPLES_A_CLASS / rarest)
+        share_of_an_epoch = min(1.0, self.config.forest.fit_per_class / rarest)
         self._batches_in_the_mean = max(1.0, batches_an_epoch * share_of_an_epoch)
 
     def before_gradient(self, first: FirstPass, samples: RankSamples, step: int) -> None:

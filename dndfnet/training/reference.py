@@ -153,10 +153,11 @@ class ReferenceStep:
         # ASSUMED, forest.floor: no class has probability zero. An unreached leaf is not fitted.
         pi = torch.where(mass > 0, floor + (1 - forest.floor) * pi, start)
 
-        # OURS, but idle at the published batch size, even under `literal`: if a batch has under 50
-        # samples of the rarest class, the leaves are a running mean of the fits to several.
+        # OURS, forest.fit_per_class, which is idle at the published batch size: if a batch has
+        # fewer samples of the rarest class, the leaves are a running mean of the fits to several.
         rarest = np.unique(self.training_labels, return_counts=True)[1].min()
-        batches = min(1, 50 / rarest) * len(self.training_labels) / self.config.train.batch_size
+        share = min(1, forest.fit_per_class / rarest)
+        batches = share * len(self.training_labels) / self.config.train.batch_size
         earlier_fits = min(batches - 1, step / forest.trees + 1)
         if earlier_fits > 0:
             earlier_mass = earlier_fits * mass.clamp_min(mass.mean())

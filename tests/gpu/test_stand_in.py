@@ -109,7 +109,8 @@ def test_the_host_waits_six_times_in_a_step_of_the_papers_three_forests(small, t
     train = ["train", "experiment=paper", *small, "backbone.name=googlenet", "data.image_size=32"]
     train += ["train.batch_size=21", "train.micro_batch_size=10", "train.statistics_samples=6"]
     train += ["device=cuda", "train.lr=0.002"]
-    train += ["forest.trees=1", "forest.catch_up_turns=1", "forest.leaf_iterations=2"]
+    train += ["forest.trees=1", "forest.catch_up_steps=3", "forest.catch_up_turns=1"]
+    train += ["forest.leaf_iterations=2"]
     train += ["data.workers=0", "train.eval_train_images=0", f"run_dir={tmp_path}/run"]
     (((outcome,), _, steps, _), _) = Job(2, by_class_on_the_card, Card((6, 0)), [train]).results()
     assert outcome.status == 0, outcome.output

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import dndfnet
+from dndfnet.formats import FORMER_SETTINGS
 from tests.helpers import metrics, report, succeed
 
 STORED = Path(__file__).with_name("format-1")
@@ -28,7 +29,7 @@ def run(request, tmp_path):
 @pytest.mark.parametrize("command", ["as it was typed", "with run_dir alone"])
 def test_a_stopped_run_continues_with_the_same_losses(run, command, monkeypatch):
     # But for this fix: leaves now rest on more samples than these batches have.
-    monkeypatch.setattr("dndfnet.training.leaf_schedules.SAMPLES_A_CLASS", 0)
+    monkeypatch.setitem(FORMER_SETTINGS, "forest.fit_per_class", 0)
     expected = EXPECTED[run.name]
     overrides = expected["overrides"] if command == "as it was typed" else []
     succeed("train", *overrides, PICTURES, f"run_dir={run}")

@@ -1,0 +1,40 @@
+# A small copy of the real run, on CIFAR-10's class folders: the softmax, `paper` and `literal` over
+# three seeds, and `paper` without each rule that we added. A run takes a quarter of an hour on a core.
+#   python train.py study=assumptions data.root=DIR
+#
+# As in the real run, there are 13 steps in each of 1,000 epochs, a batch has three or four samples
+# for each leaf, a split of the first forests reads half of their features, and a fit sees one batch.
+settings: >-
+  experiment=paper backbone.width=0.0625 data.image_size=32 data.train_per_class=325
+  forest.depth=6 forest.split_inputs=32 forest.fit_per_class=0
+  train.batch_size=250 train.micro_batch_size=250 train.weight_decay_samples=1281167
+  train.eval_every=50 train.eval_train_images=1000 data.workers=0
+
+stages:
+  data: { kind: pack, gpus: 0 }
+  paper: { reads: data, seeds: [0, 1, 2] }
+  softmax: { like: paper, settings: head=softmax }
+  literal: { like: paper, settings: experiment=literal }
+
+  raw_features: { reads: data, settings: network.standardize_features=false }
+  no_bound: { reads: data, settings: forest.max_norm=null }
+  no_level_gain: { reads: data, settings: forest.level_gain=1 }
+  fit_before: { reads: data, settings: forest.fit_when=before }
+  fit_from_uniform: { reads: data, settings: forest.fit_from=uniform }
+  no_scouts: { reads: data, settings: forest.scouts=null }
+
+rows:
+  Our recipe: { stage: paper }
+  Softmax: { stage: softmax }
+  The paper as printed: { stage: literal }
+  Without standardizing: { stage: raw_features }
+  Without the bound: { stage: no_bound }
+  Without the level gain: { stage: no_level_gain }
+  With the fit before the step: { stage: fit_before }
+  With each fit from uniform leaves: { stage: fit_from_uniform }
+  Without scouts: { stage: no_scouts }
+
+differences:
+  Forests for softmaxes: [Our recipe, Softmax]
+  The printed method for softmaxes: [The paper as printed, Softmax]
+  All of our rules: [Our recipe, The paper as printed]
