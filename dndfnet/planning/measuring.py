@@ -59,8 +59,8 @@ def forward_launches(work: Work) -> int:
     return counter.launches
 
 
-def moved_bytes(work: Callable[[int], Sequence[Tensor]], precision: str, backward: bool) -> int:
-    """What the operations of a pass read and write, if no cache keeps anything between them."""
+def moved_bytes(work: Callable[[int], Sequence[Tensor]]) -> int:
+    """What the operations read and write, forward and back, if no cache keeps it between them."""
 
     class Counter(TorchDispatchMode):
         moved = 0
@@ -73,13 +73,13 @@ def moved_bytes(work: Callable[[int], Sequence[Tensor]], precision: str, backwar
             return results
 
     def of(samples: int) -> int:
-        with Counter() as counter, torch.set_grad_enabled(backward):
-            with autocast(torch.device("cpu"), precision):
-                outputs = [output for output in work(samples) if output.requires_grad]
+        with Counter() as counter, torch.enable_grad():
+            outputs = [output for output in work(samples) if output.requires_grad]
             torch.autograd.backward(outputs, [output.detach() for output in outputs])
         return counter.moved
 
-    of(2)  # after which every parameter has a gradient to add to
+    with torch.random.fork_rng(devices=[]):
+        of(2)  # after which every parameter has a gradient to add to
     return _of_one_more(of)
 
 

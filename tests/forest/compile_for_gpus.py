@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from dndfnet.forest.kernels import gpu
+from dndfnet.models.response_norm import gpu as response_norm
 
 TYPES = {
     torch.float32: "*fp32",
@@ -31,13 +32,15 @@ def launch_everything(capability, depth):
         assert compiled.asm["cubin"].startswith(b"\x7fELF")
         print(capability, depth, kernel.__name__)
 
-    gpu._launch = compile_instead
+    gpu.launch = compile_instead
     dtype = torch.bfloat16 if capability >= 80 else torch.float32
     logits, leaves = torch.zeros(2, 2**depth - (depth < 3), dtype=dtype), torch.zeros(3, 2**depth)
     labels, mask = torch.zeros(2, dtype=torch.int64), torch.zeros(2, 258, dtype=torch.uint8)
     gpu.walk(logits, labels, leaves, leaves)
     gpu.add_counts(gpu.route(logits), labels, leaves, leaves)
     gpu.gather(gpu.expand(torch.zeros(2, 500), mask, 2064), mask, 500)
+    maps = torch.zeros(2, 64, 25, 25, dtype=dtype).to(memory_format=torch.channels_last)
+    response_norm.gradient(response_norm.normalize(maps), maps)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ def test_every_kernel_compiles_for_real_cards():
     program = [sys.executable, "-m", "tests.forest.compile_for_gpus", *targets]
     output = subprocess.check_output(program, cwd=REPOSITORY, env=environment, text=True)
     kernels = "_walk", "_route", "_probabilities", "_add_counts", "_respread"
+    kernels += "_normalize", "_gradient"
     assert set(output.splitlines()) == {
         f"{target.replace(':', ' ')} {kernel}" for target in targets for kernel in kernels
     }
@@ -44,7 +45,7 @@ def test_a_kernel_that_raises_fails_the_check(monkeypatch):
     def launch(*_, **__):
         raise RuntimeError("Failed to find\nC compiler")
 
-    monkeypatch.setattr("dndfnet.forest.kernels.gpu._launch", launch)
+    monkeypatch.setattr("dndfnet.forest.kernels.gpu.launch", launch)
     assert "Failed to find C compiler" in choice.objection_to_triton(CPU, MODERN_CARD, SMALL_TREE)
 
 

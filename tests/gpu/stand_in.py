@@ -229,7 +229,7 @@ def _replace_the_driver(card):
 def _interpret_triton(card):
     os.environ["TRITON_INTERPRET"] = "1"
     kernels = import_module("dndfnet.forest.kernels.gpu")
-    interpret = kernels._launch
+    interpret = kernels.launch
 
     def launch(kernel, grid, *arguments, **constants):
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
@@ -248,7 +248,7 @@ def _interpret_triton(card):
                 if half:
                     narrow.copy_(result)
 
-    kernels._launch = launch
+    kernels.launch = launch
 
 
 def _use_gloo():

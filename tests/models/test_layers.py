@@ -1,17 +1,20 @@
 """GoogLeNet's faster layers, against torch's own in float64."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
+from dndfnet.forest.kernels.choice import objection_after_a_trial
 from dndfnet.launch.settings import run_config
 from dndfnet.models.convolution import Convolution
 from dndfnet.models.googlenet import Inception
 from dndfnet.models.network import Network
-from dndfnet.models.response_norm.layer import LocalResponseNorm
+from dndfnet.models.response_norm.layer import LocalResponseNorm, triton_and_plain
 from dndfnet.planning.measuring import moved_bytes
+from tests.helpers import INTERPRETED, ON_A_GPU
 
 LAYOUTS = [torch.channels_last, torch.contiguous_format]
 
@@ -43,6 +46,27 @@ def test_response_norm_equals_torchs(shape, layout, dtype):
     maps = (300 * torch.randn(shape)).to(dtype, memory_format=layout)
     tolerance = max(1e-5, torch.finfo(dtype).eps)
     assert_same(LocalResponseNorm(shape[1]), torchs_response_norm, maps, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        pytest.param("cpu", torch.float32, marks=INTERPRETED),
+        pytest.param("cuda", torch.float32, marks=ON_A_GPU),
+        pytest.param("cuda", torch.bfloat16, marks=ON_A_GPU),
+    ],
+)
+def test_the_triton_response_norm_passes_its_check_only_if_right(
+    device, dtype, layout, monkeypatch
+):
+    def objection():
+        trial = partial(triton_and_plain, torch.device(device), dtype, (7, 15, 11), layout)
+        return objection_after_a_trial(torch.device(device), (9, 0), trial)
+
+    assert objection() is None
+    monkeypatch.setattr("dndfnet.models.response_norm.gpu.gradient", lambda _, slope: slope)
+    assert "wrong norm's gradient" in objection()
 
 
 def test_response_norm_has_a_second_derivative():
@@ -85,6 +109,6 @@ def test_the_backbone_moves_at_most_65_megabytes_an_image():
         maps = [torch.zeros(samples, 25, 25, c).permute(0, 3, 1, 2) for c in (64, 192)]
         return [LocalResponseNorm(each.shape[1])(each.requires_grad_()) for each in maps]
 
-    moved = moved_bytes(features, "float32", backward=True)
+    moved = moved_bytes(features)
     assert 30e6 < moved <= 65e6
-    assert moved_bytes(norms_alone, "float32", backward=True) < 0.1 * moved
+    assert moved_bytes(norms_alone) < 0.1 * moved

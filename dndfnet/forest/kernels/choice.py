@@ -5,6 +5,7 @@ So each is tried before its first use, and falls back to plain torch by itself.
 """
 
 import logging
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 OLDEST_GPU = (7, 0)
 DEEPEST_ON_A_GPU = 17  # beyond it, a tree's crown outgrows one program's registers
 
+Results = dict[str, Tensor]
+
 
 class Walking(NamedTuple):
     """A variant of `route`, `walk` and `add_counts`."""
@@ -27,7 +30,7 @@ class Walking(NamedTuple):
     counting: bool = False  # whether the walk adds to online counts
     padded: bool = False  # whether the logits have a spare column
 
-    def results(self, kernels: Kernels, device: torch.device) -> dict[str, Tensor]:
+    def results(self, kernels: Kernels, device: torch.device) -> Results:
         leaves = _normal(3, 2**self.depth).softmax(0).to(device)
         logits = 2 * _normal(4, 2**self.depth - 1)
         logits = torch.nn.functional.pad(logits, (0, self.padded)).to(device, self.dtype)
@@ -46,7 +49,7 @@ class Spreading(NamedTuple):
     in_features: int
     split_inputs: int
 
-    def results(self, kernels: Kernels, device: torch.device) -> dict[str, Tensor]:
+    def results(self, kernels: Kernels, device: torch.device) -> Results:
         nodes = min(2**self.depth - 1, 3)  # Triton has a variant for a count of 1
         chosen = torch.zeros(nodes, -(-self.in_features // 8) * 8, dtype=torch.bool)
         columns = _normal(nodes, self.in_features).argsort(1)[:, : self.split_inputs]
@@ -83,7 +86,7 @@ def warm_up(tensor: Tensor, kernel: str, variant: Variant) -> None:
 @cache
 def _gpu_kernels(device: torch.device, variant: Variant) -> Kernels:
     if objection := objection_to_triton(device, torch.cuda.get_device_capability(device), variant):
-        _say_once(f"The forests use plain torch on {device}, which is slower: {objection}.")
+        say_once(f"The forests use plain torch on {device}, which is slower: {objection}.")
         return plain
     from dndfnet.forest.kernels import gpu
 
@@ -91,26 +94,36 @@ def _gpu_kernels(device: torch.device, variant: Variant) -> Kernels:
 
 
 @cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     log.error(message)  # a level that every rank prints, since it may be one node's fault
 
 
-@torch.no_grad()
 def objection_to_triton(
     device: torch.device, capability: tuple[int, int], variant: Variant
 ) -> str | None:
+    if variant.depth > DEEPEST_ON_A_GPU:
+        return f"the Triton kernels stop at depth {DEEPEST_ON_A_GPU}"
+
+    def results() -> tuple[Results, Results]:
+        from dndfnet.forest.kernels import gpu
+
+        return variant.results(gpu, device), variant.results(plain, device)
+
+    return objection_after_a_trial(device, capability, results)
+
+
+@torch.no_grad()
+def objection_after_a_trial(
+    device: torch.device, capability: tuple[int, int], trial: Callable[[], tuple[Results, Results]]
+) -> str | None:
+    """Why some Triton kernels cannot be used. `trial` gives their results and plain torch's."""
     if capability < OLDEST_GPU:
         return "Triton needs compute capability {}.{}, and this card has {}.{}".format(
             *OLDEST_GPU, *capability
         )
-    if variant.depth > DEEPEST_ON_A_GPU:
-        return f"the Triton kernels stop at depth {DEEPEST_ON_A_GPU}"
     try:
-        from dndfnet.forest.kernels import gpu
-
         with torch.autocast(device.type, enabled=False):
-            ours = variant.results(gpu, device)
-            expected = variant.results(plain, device)
+            ours, expected = trial()
     except Exception as error:  # a missing compiler, an old driver: Triton raises many kinds
         return f"Triton failed with {type(error).__name__}: {' '.join(str(error).split())[-200:]}"
     for name, value in expected.items():

@@ -249,7 +249,7 @@ def _respread(
         before += tl.sum(chosen, 1, keep_dims=True)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     with torch.cuda.device_of(arguments[0]):
         kernel[grid](*arguments, **constants)
 
@@ -265,7 +265,7 @@ def _tree_shape(logits: Tensor) -> dict[str, int]:
 def route(logits: Tensor) -> Tensor:
     shape = _tree_shape(logits)
     mu = logits.new_empty(len(logits), shape["LEAVES"], dtype=torch.float32)
-    _launch(_route, (len(logits),), logits.contiguous(), mu, **shape)
+    launch(_route, (len(logits),), logits.contiguous(), mu, **shape)
     return mu
 
 
@@ -279,7 +279,7 @@ def walk(
     # Not in place: one warp may still be reading the logit whose gradient another writes.
     losses, gradient = leaves.new_empty(len(logits)), torch.empty_like(logits)
     tensors = logits, labels, leaves, leaves if counts is None else counts, gradient, losses
-    _launch(_walk, (len(logits),), *tensors, COUNT=counts is not None, **_tree_shape(logits))
+    launch(_walk, (len(logits),), *tensors, COUNT=counts is not None, **_tree_shape(logits))
     return losses, gradient
 
 
@@ -287,11 +287,11 @@ def add_counts(mu: Tensor, labels: Tensor, leaves: Tensor, counts: Tensor) -> No
     classes, width = leaves.shape
     shape = {"BLOCK": min(width, _BLOCK), "LEAVES": width}
     probabilities = mu.new_empty(len(mu))
-    _launch(_probabilities, (len(mu),), mu, labels.contiguous(), leaves, probabilities, **shape)
+    launch(_probabilities, (len(mu),), mu, labels.contiguous(), leaves, probabilities, **shape)
     ordered, order = labels.sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(classes + 1, device=labels.device))
     grid = classes, width // shape["BLOCK"]
-    _launch(_add_counts, grid, mu, probabilities, order, starts, leaves, counts, **shape)
+    launch(_add_counts, grid, mu, probabilities, order, starts, leaves, counts, **shape)
 
 
 def _copy(weight: Tensor, mask: Tensor, dense: Tensor, expanding: bool) -> None:
@@ -300,7 +300,7 @@ def _copy(weight: Tensor, mask: Tensor, dense: Tensor, expanding: bool) -> None:
     rows = 2 * _BLOCK // block
     shape = {"WEIGHTS": weight.shape[1], "INPUTS": inputs, "ROWS": rows, "BLOCK": block}
     grid = (triton.cdiv(nodes, rows),)
-    _launch(_respread, grid, weight, mask, dense, nodes, EXPAND=expanding, **shape)
+    launch(_respread, grid, weight, mask, dense, nodes, EXPAND=expanding, **shape)
 
 
 def expand(weight: Tensor, mask: Tensor, in_features: int, spare_rows: int = 0) -> Tensor:
