@@ -1,5 +1,6 @@
 """What `dndfnet-plan` says about a run, for data and GPUs that need not be here."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,13 @@ from dndfnet.planning.memory import make_plan
 from dndfnet.planning.preflight import bytes_to_stage, claim_room, memory_limit, open_samples
 from dndfnet.planning.shapes import GIB
 from dndfnet.planning.sizing import sized_for, sized_settings
-from dndfnet.planning.timing import IMAGENET_FILE_BYTES, fixed_seconds, loading_rate, step_seconds
+from dndfnet.planning.timing import (
+    IMAGENET_FILE_BYTES,
+    fixed_seconds,
+    loading_rate,
+    scoring_seconds,
+    step_seconds,
+)
 from dndfnet.runtime.device import NO_NCCL, OLDEST_FOR_NCCL, choose_device, prepare
 from dndfnet.runtime.distributed import Ranks
 
@@ -29,9 +36,16 @@ _OLDEST_FOR_TORCH, _OLDEST_FOR_CUDA_13 = (5, 0), (7, 5)
 
 
 class Forecast:
-    def __init__(self, config: Config, ranks: int, card: Card | None, packed: bool = False) -> None:
-        """`packed` plans for a pack of the images that is still to be made."""
-        self.card = card
+    def __init__(
+        self,
+        config: Config,
+        ranks: int,
+        card: Card | None,
+        packed: bool | None = None,
+        gpus_a_node: int = 1,
+    ) -> None:
+        """`packed` says whether it will read a pack that is still to be made, if that is known."""
+        self.card, self.gpus_a_node = card, gpus_a_node
         self.file_bytes: float | None = None  # the mean, if the images are not packed
         self.has_data = config.data.root is not None or config.data.builtin is not None
         if self.has_data:
@@ -42,6 +56,8 @@ class Forecast:
                 self.file_bytes = float(training.index.sizes[training.rows].mean())
         else:
             images, self.held_out, classes = _imagenet_size(config.data)
+            if packed is False:
+                self.file_bytes = IMAGENET_FILE_BYTES
         # A login node can plan for GPUs that it does not have.
         elsewhere = card or (config.device.startswith("cuda") and not torch.cuda.is_available())
         here = Ranks(choose_device("cpu" if elsewhere else config.device))
@@ -58,11 +74,18 @@ class Forecast:
 
     @cached_property
     def hours(self) -> tuple[float, float]:
-        """The least and the most on `card`. Without a data.root, the images count as packed."""
+        """The least and the most on `card`, with the scorings on the way."""
         assert self.card
+        shapes, run = self.plan.shapes, self.plan.sampler
         steps, loading = self._whole_steps(), self._loading_hours(self.file_bytes)
-        seconds = step_seconds(self.plan.shapes, self.card)
-        least, most = (max(steps * each / 3600, loading) for each in seconds)
+        a_step = step_seconds(shapes, self.card, self.gpus_a_node)
+        scorings = math.ceil(run.last_step / (run.steps_per_epoch * run.config.eval_every))
+        scored = self.held_out + min(run.config.eval_train_images, run.images)
+        a_scoring = scoring_seconds(shapes, self.card, scored)
+        least, most = (
+            max(steps * step / 3600, loading) + scorings * scoring / 3600
+            for step, scoring in zip(a_step, a_scoring, strict=True)
+        )
         return least, most
 
     def lines(self) -> Iterator[tuple[str, str]]:
@@ -78,6 +101,8 @@ class Forecast:
         yield "Parameters", f"{shapes.parameter_bytes() // 4:,}, and {leaves:,} leaf probabilities"
         yield "Checkpoint", f"{plan.checkpoint_bytes / GIB:,.2f} GiB, and room is needed for {kept}"
         yield "Arithmetic", f"{flops / 1e9:,.2f} GFLOP in a step, over all ranks"
+        if moved := shapes.moved_by_an_image:
+            yield "Backbone", f"{moved / 1e6:,.1f} MB read and written for an image"
         yield "Traffic", f"{shapes.traffic() / 1e9:,.2f} GB from each rank in a step"
         if plan.on_gpu:
             if sized := sized_settings(config):

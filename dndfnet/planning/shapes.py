@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from dndfnet.inference.feature_store import can_store
 from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.heads import forest_sizes
 from dndfnet.models.network import Network
-from dndfnet.planning.measuring import forward_flops, saved_bytes
+from dndfnet.planning.measuring import forward_flops, moved_bytes, saved_bytes
 from dndfnet.runtime.optimizers import state_layout
 
 GIB = 2**30
@@ -133,18 +133,13 @@ class Shapes:
 
         That is once the trees are past their first few turns.
         """
-        network, forest = self.network, self.config.forest
+        forest = self.config.forest
         learns = self.plan.features_learn
-        backbone = 0 if self._takes_vectors else forward_flops(self._run_backbone)
         # Backward costs twice as much as forward.
         passes = (3 if learns else 1) + self.second_passes
         if self.schedule == "epoch":
             passes += 1
-        heads = 0 if self.trees else forward_flops(self._run_heads)
-        for head, width in zip(network.heads, network.widths, strict=True):
-            for tree in head.trees:
-                dense = width if tree.splits.mask is not None else tree.splits.weight.shape[1]
-                heads += 2 * self._nodes_a_sample() * dense
+        heads = self._flops_of_heads(self._nodes_a_sample())
         products: float = self.active_in_a_forest * (3 if learns else 2)
         if self.fitted:
             routing = self.fitted * _FLOAT * self._nodes_a_sample()
@@ -153,7 +148,42 @@ class Shapes:
             products += trees * (1 + uncached * (forest.leaf_iterations - 1))
         if self.plan.has_a_penalty:
             products += self.active_in_a_forest * (4 if learns else 3)
-        return self.batch * (passes * backbone + products * heads)
+        return self.batch * (passes * self._flops_of_backbone + products * heads)
+
+    def flops_to_score(self) -> float:
+        """Of one sample, which goes through every node and leaf of every tree."""
+        leaves = 2**self.config.forest.depth
+        heads = self.forest_size * self._flops_of_heads(leaves - 1)
+        return self._flops_of_backbone + heads + self.trees * 2 * leaves * self.classes
+
+    @cached_property
+    def moved_by_an_image(self) -> int:
+        """The bytes that the backbone reads and writes for it, forward and back."""
+        if self._takes_vectors:
+            return 0
+
+        def features(samples: int) -> list[Tensor]:
+            return self.network.raw_features(self.random_samples(samples))
+
+        # Few CPUs have a fast backward pass in bfloat16, so its bytes are taken to be half.
+        moved = moved_bytes(features)
+        self.network.zero_grad()
+        return moved // 2 if self.config.precision == "bfloat16" else moved
+
+    @cached_property
+    def _flops_of_backbone(self) -> int:
+        return 0 if self._takes_vectors else forward_flops(self._run_backbone)
+
+    def _flops_of_heads(self, nodes: int) -> int:
+        """Of one sample going forward, through so many nodes of one tree in each forest."""
+        if not self.trees:
+            return forward_flops(self._run_heads)
+        flops = 0
+        for head, width in zip(self.network.heads, self.network.widths, strict=True):
+            splits = head.trees[0].splits
+            inputs = width if splits.mask is not None else splits.weight.shape[1]
+            flops += 2 * nodes * inputs
+        return flops
 
     def _nodes_a_sample(self) -> int:
         nodes = 2**self.config.forest.depth - 1

@@ -1,7 +1,9 @@
-"""How long a step takes on a GPU that is not here: its arithmetic, its launches and its loading.
+"""How long a step takes on a GPU that is not here: arithmetic, memory, launches and sending.
 
 Only the rates of loading were measured; docs/performance.md has them. The rest are allowances.
 """
+
+import math
 
 from dndfnet.config.cards import Card
 from dndfnet.config.data import DataConfig
@@ -13,15 +15,28 @@ IMAGENET_FILE_BYTES = 110_000  # on average
 _SECONDS_A_LAUNCH = (8e-6, 20e-6)  # from Python
 _SECONDS_A_STEP = (1e-3, 3e-3)  # the update, the host's wait and the log
 _LAUNCHES_A_HEAD = 80  # for a micro-batch, with its dropout and its loss
+# What a rank sends in a second: over NVLink or PCIe, and over a network of 200 or 25 gigabits.
+_SENT_WITHIN_A_NODE, _SENT_BETWEEN_NODES = (200e9, 10e9), (25e9, 3e9)
 _DECODED_A_SECOND, _PACKED_A_SECOND = 390, 47_000  # by one worker
 _MOST_GAIN_FROM_SMALL_FILES = 10
 
 
-def step_seconds(shapes: Shapes, card: Card) -> tuple[float, float]:
-    """The least, if launches hide behind arithmetic or the reverse, and the most, if not."""
-    arithmetic = card.seconds(shapes.flops() / shapes.ranks, shapes.config.precision)
-    least, most = fixed_seconds(shapes)
-    return max(arithmetic[0], least), arithmetic[1] + most
+def step_seconds(shapes: Shapes, card: Card, gpus_a_node: int = 1) -> tuple[float, float]:
+    """The least, if launches hide behind the card's work or the reverse, and the most, if not."""
+    # A forward pass alone moves about a third as much as one forward and back.
+    moved = shapes.share * shapes.moved_by_an_image * (1 + shapes.second_passes / 3)
+    work = card.seconds(shapes.flops() / shapes.ranks, moved, shapes.config.precision)
+    launches = fixed_seconds(shapes)
+    rates = _SENT_WITHIN_A_NODE if shapes.ranks <= gpus_a_node else _SENT_BETWEEN_NODES
+    sending = [shapes.traffic() / rate for rate in rates]
+    return max(work[0], launches[0]) + sending[0], work[1] + launches[1] + sending[1]
+
+
+def scoring_seconds(shapes: Shapes, card: Card, samples: int) -> tuple[float, float]:
+    """The least and the most for all ranks to score so many samples together."""
+    share = math.ceil(samples / shapes.ranks)
+    moved = share * shapes.moved_by_an_image / 3
+    return card.seconds(share * shapes.flops_to_score(), moved, shapes.config.precision)
 
 
 def fixed_seconds(shapes: Shapes) -> tuple[float, float]:

@@ -24,7 +24,12 @@ class Cost(NamedTuple):
 
     @classmethod
     def total(cls, costs: Iterable["Cost"]) -> "Cost":
-        return cls(*map(sum, zip(*costs, strict=True)))
+        costs = list(costs)
+        return cls(
+            least=sum(cost.least for cost in costs),
+            most=sum(cost.most for cost in costs),
+            disk=sum(cost.disk for cost in costs),
+        )
 
     @property
     def middle(self) -> float:
@@ -86,7 +91,8 @@ class Budget:
     def _hours(self, name: str, run: Planned) -> Cost:
         cost, gpus, speeds = self._estimate(name, run.config), self.gpus(name), self._speeds
         alike = speeds.get(_kind(run.config)) or [each for own in speeds.values() for each in own]
-        real, estimated = map(sum, zip((0, 0), *alike, strict=True))
+        real = sum(hours for hours, _ in alike)
+        estimated = sum(hours for _, hours in alike)
         if name in self.ended:
             return cost.times(0)
         if run.folder in self._still_needed:
@@ -111,11 +117,11 @@ class Budget:
 
     def paid(self, end: str = "least") -> dict[str, float]:
         """By their `least` or their `most` hours: the stages that fit, and what each leaves."""
-        left, stages = self.left, self.study.file.stages
+        left = self.left
         paid: dict[str, float] = {}
         for names in self.purchases():
             hours = getattr(self.gpu_hours(*names), end)
-            needs = {need for name in names for need in stages[name].needs} - {*names}
+            needs = {need for name in names for need in self.study.needs(name)} - {*names}
             # Nothing else is bought with hours that a verdict still lacks.
             needs |= {*self.study.file.pair} - {*names}
             if {*names} <= self.ended or (hours <= left and needs <= {*paid, *self.ended}):
@@ -143,16 +149,21 @@ class Budget:
         """Without waiting in a queue: the longest chain of stages, or on `ranks` their sum."""
         chosen, stages = {*(self.hours if names is None else names)}, self.study.file.stages
         if self.ranks:
-            return Cost.total([Cost(), *(self.hours[name] for name in chosen)])
+            return Cost.total(self.hours[name] for name in chosen)
         ends: dict[str, Cost] = {}
         for name, hours in self.hours.items():
-            start = _latest(ends[need] for need in stages[name].needs)
-            ends[name] = Cost.total([start, hours.times((name in chosen) / stages[name].jobs)])
+            start = _latest(ends[need] for need in self.study.needs(name) if need in ends)
+            length = hours.times(1 / stages[name].jobs) if name in chosen else Cost()
+            ends[name] = Cost.total([start, length])
         return _latest(ends.values())
 
 
 def _latest(ends: Iterable[Cost]) -> Cost:
-    return Cost(*map(max, zip(Cost(), Cost(), *ends, strict=True)))
+    ends = list(ends)
+    return Cost(
+        least=max((end.least for end in ends), default=0),
+        most=max((end.most for end in ends), default=0),
+    )
 
 
 def _kind(config: Config) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from dndfnet.config.cards import CARDS, Card
 from dndfnet.config.run import Config, differences
 from dndfnet.planning.forecast import Forecast
 from dndfnet.planning.shapes import GIB
-from dndfnet.planning.timing import IMAGENET_FILE_BYTES, loading_rate
+from dndfnet.planning.timing import IMAGENET_FILE_BYTES, loading_rate, scoring_seconds
 from dndfnet.reports.cautions import listing
 from dndfnet.reports.table import Cell, Table
 from dndfnet.studies.budget import Budget, Cost, cost_key, spelt
@@ -22,7 +22,7 @@ from dndfnet.studies.staged import StagedStudy, of_stage
 from dndfnet.studies.study import Study, names_of
 from dndfnet.studies.study_file import aim_of
 
-_A_CORE = Card("core of a CPU", (0, 0), 1e6, float32=0.15, tf32=0.15, bfloat16=0.15)
+_A_CORE = Card("core of a CPU", (0, 0), 1e6, 20, float32=0.15, tf32=0.15, bfloat16=0.15)
 _CPUS_A_GPU, _GB_A_GPU, _GB_A_NODE = 6, 24, 24
 _SHORTEST_JOB, _LONGEST_JOB = 2, 24  # hours; a job that needs more requeues itself
 
@@ -215,10 +215,12 @@ class Planner:
         if models := study.file.stages[name].models:
             name = next((each for each in models if config in study.configs(each)), models[0])
         if (key := cost_key(name, config)) not in self._forecasts:
-            packed = isinstance(study, StagedStudy) and study.reads_a_pack(name)
+            packed = study.reads_a_pack(name) if isinstance(study, StagedStudy) else None
             gpus = self.ranks or study.gpus(name) or 1
             with of_stage(name) if name else nullcontext():
-                self._forecasts[key] = Forecast(config, gpus, self.card, packed)
+                self._forecasts[key] = Forecast(
+                    config, gpus, self.card, packed, study.settings.gpus_per_node
+                )
         return self._forecasts[key]
 
     def _estimate(self, name: str, config: Config) -> Cost:
@@ -238,12 +240,9 @@ class Planner:
             )
             return Cost(hours, 3 * hours, images * 3 * config.data.image_size**2)
         if kind == "score" and isinstance(study, StagedStudy):
-            # A crop costs about as much as a training image.
-            trained = plan.shapes.images * plan.sampler.last_step / plan.sampler.steps_per_epoch
-            share = forecast.held_out * study.scoring(name).settings.crops / trained
-            return Cost(*forecast.hours).times(
-                share * plan.sampler.ranks / (self.ranks or study.gpus(name))
-            )
+            crops = forecast.held_out * study.scoring(name).settings.crops
+            seconds = Cost(*scoring_seconds(plan.shapes, self.card, crops))
+            return seconds.times(plan.sampler.ranks / (self.ranks or study.gpus(name)) / 3600)
         return Cost(*forecast.hours, plan.checkpoint_bytes * plan.checkpoints_kept)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -9,10 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dndfnet.config.cards import CARDS
 from dndfnet.config.overrides import choices
+from dndfnet.launch.settings import run_config
 from dndfnet.planning.forecast import Forecast
+from dndfnet.planning.timing import IMAGENET_FILE_BYTES, loading_rate
 from dndfnet.studies.budget import Budget, Cost, cost_key
-from dndfnet.studies.plan import _about_the_verdict
+from dndfnet.studies.plan import Planner, _about_the_verdict
 from dndfnet.studies.staged import StagedStudy
 from tests.helpers import command, succeed
 
@@ -39,7 +43,7 @@ def table2():
 
 @given(
     hours=st.floats(0.1, 30_000),
-    costs=st.lists(st.floats(0.01, 300), min_size=9, max_size=9),
+    costs=st.lists(st.floats(0.01, 300), min_size=10, max_size=10),
     end=st.sampled_from(["least", "most"]),
 )
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -70,7 +74,7 @@ def test_the_plan_has_what_an_application_asks_for():
     assert re.search(r"forest +3 +8 +64 +384 +216 +\d+:00:00 +tf32", said)
     assert "baseline, ten_crops, bvlc and seven_models take one GPU each" in said
     assert "hours on the clock" in said
-    assert "train.epochs=300 reaches forest, control, seeds." in said
+    assert "train.epochs=300 reaches forest, control, literal, seeds." in said
     assert "heads alone" not in said
 
 
@@ -103,3 +107,39 @@ def test_the_pilots_trees_have_as_many_turns_as_the_real_ones():
         config = table2().configs(name)[0]
         steps = config.train.epochs * -(-images // config.train.batch_size)
         assert config.forest.steps_a_tree(steps) == pytest.approx(1300, abs=1)
+
+
+def hours_of(*overrides, ranks=1, card=CARDS["h100"], **options):
+    return Forecast(run_config(["experiment=paper", *overrides]), ranks, card, **options).hours
+
+
+def test_the_hours_count_the_bandwidth_the_network_and_the_scorings():
+    small = "backbone.width=0.25", "precision=tf32"
+    least, most = hours_of(*small, ranks=8)
+    assert hours_of(*small, ranks=8, card=replace(CARDS["h100"], bandwidth=30))[0] > 5 * least
+    # Each of 12,812 whole steps sends over 0.3 GB, at 3 GB a second between nodes and 10 within.
+    assert most - hours_of(*small, ranks=8, gpus_a_node=8)[1] > 12_812 * 0.07 / 3600
+    assert hours_of(*small, "train.eval_every=1000", ranks=8)[0] < least
+
+
+def test_a_stage_that_reads_files_is_priced_so_without_a_data_root():
+    planner = Planner(StagedStudy.of(["study=table2", "card=h100"]))
+    (bvlc,) = planner.study.configs("bvlc")
+    decoding = bvlc.train.epochs * 1_281_167 / loading_rate(bvlc.data, IMAGENET_FILE_BYTES) / 3600
+    assert planner.budget().hours["bvlc"].least > 0.99 * decoding > 13
+
+
+def test_the_pilot_shrinks_the_network_with_the_data():
+    pilot, forest = (table2().configs(name)[0] for name in ("pilot", "forest"))
+    share = pilot.train.batch_size / forest.train.batch_size
+    assert pilot.backbone.width**2 == pytest.approx(share, rel=0.05)
+    tried = {(run.train.lr, run.train.weight_decay) for run in table2().configs("pilot")}
+    assert len(tried) == 9 and (forest.train.lr, forest.train.weight_decay) in tried
+
+
+def test_the_printed_method_is_paid_for_after_the_verdict_and_takes_none_of_our_rules():
+    study = StagedStudy.of(["study=table2", "forest.max_norm=4", "forest.trees=5"])
+    order = study.file.in_order()
+    assert order.index("literal") == order.index("control") + 1
+    (literal,) = study.configs("literal")
+    assert (literal.forest.max_norm, literal.forest.trees) == (None, 5)

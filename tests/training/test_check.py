@@ -16,7 +16,11 @@ from tests.training.test_single_pass import LENET
     [
         ("forest.catch_up_steps=3 forest.catch_up_turns=12", 12, ["catches up", "by class"]),
         ("forest.catch_up_steps=0", 10, ["plain", "by class"]),
-        ("forest.catch_up_steps=3 forest.catch_up_turns=4 forest.scouts=null", 4, ["catches up", "plain"]),
+        (
+            "forest.catch_up_steps=3 forest.catch_up_turns=4 forest.scouts=null",
+            4,
+            ["catches up", "plain"],
+        ),
         ("head=softmax", 0, ["plain"]),
     ],
 )
