@@ -37,10 +37,9 @@ settings: install
 benchmark: install
 	$(BIN)/python -m benchmarks.speed
 
-# Installs nothing, since a compute node may have no network.
+# Installs nothing, since a compute node may have no network. Without .venv it takes $(PYTHON).
 gpu-check:
-	@test -e .venv/.installed-for-tests || { echo "Run 'make install-tests' first."; exit 1; }
-	$(BIN)/python -m benchmarks.gpu
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,25 @@ if not HAS_A_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # the GPU's kernels then run on tensors in host memory
 
 
+# A GPU's node may have only what training needs. CI has them all.
+OPTIONAL = {"hypothesis", "nvidia", "onnx", "onnxruntime", "playwright", "wandb"}
+
+
+class Module(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = (getattr(error.__cause__, "name", None) or "").partition(".")[0]
+            if missing in OPTIONAL and os.environ.get("CI") != "true":
+                pytest.skip(f"{self.nodeid} needs {missing}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
 def pytest_collection_modifyitems(items):
     """Workers take whole files in this order, so those that wait or are long must not come last."""
     first = ["slurm", "runtime", "training", "reports", "gpu", "evaluation", "cli", "studies"]

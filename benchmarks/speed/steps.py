@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.sparse import make_sparse
+from benchmarks.speed.textbook import TEXTBOOK, textbook_step
 from benchmarks.speed.timing import Bench, Case, Race, race
 from benchmarks.speed.trees import FLOOR, OURS
 from dndfnet.config.run import Config
@@ -18,6 +20,7 @@ from dndfnet.data.sampler import Sampler
 from dndfnet.evaluation.tree_use import TreeUse
 from dndfnet.forest.fitting import refresh_tree
 from dndfnet.forest.products import linear
+from dndfnet.forest.tree import Tree
 from dndfnet.launch.settings import run_config
 from dndfnet.models.network import Network
 from dndfnet.runtime.distributed import Ranks
@@ -46,8 +49,15 @@ def _training_step(bench: Bench, *overrides: str, width: int | None = None) -> T
 def _step(bench: Bench, *overrides: str, width: int | None = None) -> Case:
     """On images, or on vectors of that `width`."""
     training = _training_step(bench, *overrides, width=width)
+    return step_of(training, torch.randint(bench.classes, (training.config.train.batch_size,)))
+
+
+def step_of(
+    training: TrainingStep, labels: torch.Tensor, set_leaves: Callable[[Tree], None] = make_sparse
+) -> Case:
+    """On random samples with these labels. Trees that can go by class get made-up leaves first."""
     settings, side = training.config.train, training.config.data.image_size
-    labels = torch.randint(bench.classes, (settings.batch_size,))
+    width = training.config.backbone.inputs
     known = labels.numpy() if training.network.passes.measures_a_part else None
     order = Sampler(len(labels), settings, labels=known)
     if width:
@@ -63,8 +73,9 @@ def _step(bench: Bench, *overrides: str, width: int | None = None) -> Case:
         return Counter(training.clock.take_seconds())
 
     def as_trained() -> None:
-        for tree in training.network.trees if training.config.forest.scouts is not None else ():
-            make_sparse(tree)
+        if training.config.forest.scouts is not None:
+            for tree in training.network.trees:
+                set_leaves(tree)
 
     return Case(partial(step, len(batches)), as_trained, partial(step, 1))
 
@@ -88,6 +99,9 @@ def paper_step(bench: Bench) -> Race:
     paper = partial(_step, bench, *LATER_STEP, f"train.batch_size={batch}")
     one_pass = paper("head=softmax", "network.standardize_features=false")
     cases = {OURS: paper(f"train.statistics_samples={measured}"), SOFTMAX: one_pass}
+    cases[TEXTBOOK] = textbook_step(
+        bench.device, batch, min(bench.batch, published.micro_batch_size), bench.classes
+    )
     return race(bench, 2, cases | {TWO_PASSES: paper(TWO_PASSES)})
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from benchmarks.speed import inference, sparse, steps, trees
+from benchmarks.speed import inference, sparse, steps, textbook, trees
 from benchmarks.speed.inference import DENSE, EXACT
 from benchmarks.speed.sparse import ALL_NODES, SOFTMAX_LAYER
 from benchmarks.speed.steps import ANY_LEAF, SOFTMAX
@@ -65,7 +65,12 @@ RATIOS = {
         "A step at 224 pixels, one tree a forest", steps.one_tree_step, {SOFTMAX: 1.1}
     ),
     "step-all": Event("A step at 224 pixels, all 30 trees", steps.all_trees_step, {SOFTMAX: 1.5}),
-    "step-paper": Event("The published step on 4,096 images", steps.paper_step, {SOFTMAX: 1.15}),
+    "step-paper": Event(
+        "The published step on 4,096 images",
+        steps.paper_step,
+        {SOFTMAX: 1.15, textbook.TEXTBOOK: 0.6},
+        {SOFTMAX: 1.15, textbook.TEXTBOOK: 0.5},
+    ),
     **{
         f"scoring-{unit}": Event(
             f"Evaluating 30 trees, inputs per {unit}",

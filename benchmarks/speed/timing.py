@@ -36,7 +36,7 @@ class Case:
     run: Callable[[], object]
     prepare: Callable[[], object] = lambda: None  # around each run, off the clock
     warm_up: Callable[[], object] | None = None  # in place of a first run that would take long
-    times: int = 1  # how many such runs make up the job
+    times: float = 1  # how many such runs make up the job
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dndfnet.models.convolution import Convolution, convolve
 from dndfnet.models.response_norm.layer import LocalResponseNorm
 
 # Filters of the 1×1 branch, 3×3 reduce, 3×3, 5×5 reduce, 5×5 and the pool's projection.
-_INCEPTIONS = {
+INCEPTIONS = {
     "3a": (64, 96, 128, 16, 32, 32),
     "3b": (128, 128, 192, 32, 96, 64),
     "4a": (192, 96, 208, 16, 48, 64),
@@ -106,7 +106,7 @@ class GoogLeNet(Backbone):
         self.inceptions = nn.ModuleDict()
         self.taps = _TAPS[-taps:]
         self.channels = []
-        for name, published in _INCEPTIONS.items():
+        for name, published in INCEPTIONS.items():
             filters = tuple(narrowed(count, width) for count in published)
             self.inceptions[name] = inception = Inception(channels, filters, batch_norm)
             channels = inception.outputs

@@ -82,7 +82,7 @@ def test_a_passage_without_its_end_costs_no_prose(rest, tmp_path):
 
 
 def test_the_gpu_check_goes_on_after_a_failure_and_records_it(tmp_path):
-    commands = {"First": ["no_such_module"], "Second": ["platform"]}
+    commands = {"First": gpu.Part(["no_such_module"]), "Second": gpu.Part(["platform"])}
     assert not gpu.check(tmp_path / "gpu.md", "a card", commands)
     first, second = (tmp_path / "gpu.md").read_text().split("### ")[1:]
     assert first.startswith("First: **failed**")

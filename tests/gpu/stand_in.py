@@ -216,6 +216,8 @@ def _replace_the_driver(card):
         "is_bf16_supported": major >= 8,
         "is_current_stream_capturing": False,
         "max_memory_reserved": 0,
+        "max_memory_allocated": 0,
+        "reset_peak_memory_stats": None,
         "device_of": contextlib.nullcontext(),
     }
     for name, answer in answers.items():

@@ -83,9 +83,9 @@ def test_the_planner_sizes_only_what_cannot_change_the_result_and_was_not_given(
     assert sized(80).config.train.micro_batch_size >= 512
     for override in ("train.micro_batch_size=50", "backbone.batch_norm=true"):
         assert sized(80, override).config.train.micro_batch_size == 50
-    with_dali = sized(11.17, "data.loader=dali")
+    with_dali = sized(11.1, "data.loader=dali")
     assert with_dali.config.train.micro_batch_size < 50
-    assert with_dali.memory_bytes <= 11.17 * GIB
+    assert with_dali.memory_bytes <= 11.1 * GIB
     assert with_dali.allocator_bytes(11 * GIB) < 9.7 * GIB
 
 

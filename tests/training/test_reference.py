@@ -6,9 +6,10 @@ import torch
 from dndfnet.forest import by_class
 from dndfnet.launch.settings import run_config
 from dndfnet.models.network import Network
+from dndfnet.runtime.device import has_tf32, preserved_torch_state
 from dndfnet.runtime.distributed import Ranks, join_ranks
 from dndfnet.training.reference import ReferenceStep
-from tests.helpers import always_by_class
+from tests.helpers import ON_A_GPU, always_by_class
 from tests.processes import Job
 from tests.training.against_reference import NARROW, gaps
 
@@ -63,6 +64,28 @@ def hold_to_the_reference(case, goes_by_class, ranks):
 )
 def test_one_rank_takes_the_reference_step(case, goes_by_class):
     hold_to_the_reference(case, goes_by_class, Ranks(torch.device("cpu")))
+
+
+@pytest.mark.parametrize("case", ["sparse leaves", "softmax"])
+@pytest.mark.parametrize(
+    ("kind", "precision", "of_losses", "of_tensors"),
+    [
+        ("cpu", "bfloat16", 0.05, 0.5),  # the limits for a GPU are guesses from this case
+        pytest.param("cuda", "float32", 1e-3, 0.02, marks=ON_A_GPU),
+        pytest.param("cuda", "tf32", 0.01, 0.2, marks=ON_A_GPU),
+        pytest.param("cuda", "bfloat16", 0.05, 0.5, marks=ON_A_GPU),
+    ],
+)
+def test_each_precision_stays_near_the_reference(case, kind, precision, of_losses, of_tensors):
+    device = torch.device(kind, 0) if kind == "cuda" else torch.device(kind)
+    if kind == "cuda" and precision != "float32" and not has_tf32(device):
+        pytest.skip(f"this card has no {precision}")
+    overrides, samples = CASES[case]
+    config = run_config([*COMMON, *overrides, f"precision={precision}"])
+    with preserved_torch_state(kind):
+        found, _ = gaps(config, Ranks(device), 2, samples)
+    assert found.pop("losses") < of_losses
+    assert max(found.values()) < of_tensors, found
 
 
 def on_this_rank(cases):
