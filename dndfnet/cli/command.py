@@ -11,7 +11,7 @@ from typing import NoReturn
 from dndfnet import outages
 from dndfnet.config.overrides import without_flags
 from dndfnet.errors import Outage, SharedError, UserError
-from dndfnet.runtime.console import is_first_rank, messages_on_console
+from dndfnet.runtime.console import is_first_rank, messages_on_console, unfailing_console
 
 STOPPED = 75  # EX_TEMPFAIL: the work stopped before its end, and the same command continues it
 # As torch's allocators, the CUDA runtime and cuBLAS or cuDNN put it.
@@ -43,14 +43,16 @@ def run_command(work: Callable[[Sequence[str]], int | None], usage: str | None) 
         sys.exit(f"error: {error}" if is_first_rank() else 1)
     except (UserError, OSError) as error:
         if isinstance(error, Outage) or (isinstance(error, OSError) and outages.may_pass(error)):
-            print(
-                f"error: {error} Once that is put right, the same command goes on.", file=sys.stderr
-            )
+            advice = "Once that is put right, the same command goes on."
+            with unfailing_console():  # the status is what has the job requeued
+                print(f"error: {error} {advice}", file=sys.stderr)
             sys.exit(STOPPED)
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
     except (MemoryError, RuntimeError) as error:
+        if str(error) == "Could not determine home directory.":  # pathlib's, for a path with ~
+            sys.exit("error: The ~ in a path names no home folder. Set HOME, or give a full path.")
         if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         sys.exit(

@@ -9,6 +9,7 @@ import numpy as np
 
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.data.contents import contents, differ
+from dndfnet.data.decoding.rendering import any_denied
 from dndfnet.data.decoding.views import view_of
 from dndfnet.data.finding.class_names import is_imagenet_a_or_r
 from dndfnet.data.splits import Dataset, held_out_split, open_dataset, require_width, uncropped
@@ -106,7 +107,8 @@ def on_unseen(task: Task, seen: np.ndarray | bool, ranks: Ranks) -> Task:
         )
     how = crops, run.paths, classes_among(images, settings) is None
     source = ranks.on_first(lambda: source_of(images, run.config, run.digest, how))
-    if stored and stored.source == source:
+    reasons = [image.reason for image in stored.scores.unreadable] if stored else []
+    if stored and stored.source == source and not any_denied(reasons):
         stored = replace(stored, assumptions=[*images.assumptions])
     else:
         stored = None

@@ -26,6 +26,7 @@ from dndfnet.runtime.device import (
     memory_bytes,
     missing_compiler,
     prepare,
+    require_cpp_compiler,
 )
 from dndfnet.runtime.distributed import Ranks, node_name
 from dndfnet.runtime.run_dir import RunDir
@@ -66,6 +67,8 @@ def fit_to_ranks(config: Config, images: Dataset, ranks: Ranks) -> Config:
     def on_this_rank() -> None:
         claim_room(plan, ranks)
         _require_disk(plan, Path(config.run_dir))
+        if config.backbone.compile and ranks.device.type == "cpu":
+            require_cpp_compiler()
 
     ranks.on_each(on_this_rank)
     _name_missing_compilers(config, ranks)

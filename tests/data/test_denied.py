@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 from dndfnet.data.contents import contents
+from dndfnet.data.loading import Unreadable
 from dndfnet.data.packs.reading import Pack
 from dndfnet.data.splits import open_dataset
 from dndfnet.errors import Denied
+from dndfnet.evaluation.results import Result
 from dndfnet.launch.settings import run_config
 from tests.helpers import assert_same_run, metrics, refusal, succeed
 
@@ -75,6 +77,13 @@ def test_no_result_is_stored_and_files_to_predict_are_only_named(small, pictures
     assert "no permission to read" in said
     assert results and results == {p: p.read_bytes() for p in tmp_path.glob("eval/results/*")}
     assert "2_0.png is unreadable: Permission denied" in predicted and "1_1.png" in predicted
+
+    (path,) = results
+    of_an_earlier_release = Result.read(path)
+    of_an_earlier_release.scores.unreadable.append(Unreadable(4, "2_0.png", "Permission denied"))
+    of_an_earlier_release.save(path)
+    succeed("eval", f"run={tmp_path}")
+    assert Result.read(path).scores.unreadable == []
 
 
 def test_no_pack_or_digest_has_holes_and_check_lists_every_image(pictures, tmp_path):

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import dndfnet
+from dndfnet.cli.command import run_command
+from dndfnet.errors import Outage
 from dndfnet.outages import STOP_SIGNALS
 from dndfnet.runtime.checkpoints import list_checkpoints
 from dndfnet.runtime.console import unfailing_console
@@ -162,3 +164,17 @@ def test_a_result_that_is_printed_is_not_cut_short_in_silence():
     command = [sys.executable, REPOSITORY / "train.py", "--cfg"]
     ended = subprocess.run(command, stdout=full_disk(), stderr=subprocess.PIPE, text=True)
     assert ended.returncode and "error: [Errno 28] No space left on device" in ended.stderr
+
+
+def meet_an_outage():
+    def work(_):
+        raise Outage("The disk is away.")
+
+    lose_console(closed_pipe)
+    with pytest.raises(SystemExit) as ending:
+        run_command(work, None)
+    return ending.value.code
+
+
+def test_an_outage_keeps_its_status_without_a_console():
+    assert Job(1, meet_an_outage).results() == [75]

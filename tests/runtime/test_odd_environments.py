@@ -8,8 +8,6 @@ from unittest import mock
 import pytest
 
 from dndfnet.data.finding.class_names import class_names
-from dndfnet.errors import UserError
-from dndfnet.runtime.device import require_cpp_compiler
 from tests.helpers import SMALL, refusal, report, succeed, write_class_folders
 
 
@@ -50,8 +48,12 @@ def test_an_index_from_an_ascii_locale_serves_no_other(tmp_path):
     assert in_utf8 == b"('blue', 'caf\\xe9') ()\n"
 
 
-def test_a_missing_cpp_compiler_is_named(monkeypatch, tmp_path):
+def test_a_missing_cpp_compiler_is_named(small, monkeypatch, tmp_path):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match=r"C\+\+ compiler .*backbone\.compile=false"):
-        require_cpp_compiler()
+    said = refusal("train", *small, "backbone.compile=true", f"run_dir={tmp_path}/run")
+    assert "C++ compiler" in said and "backbone.compile=false" in said
+
+
+def test_a_path_in_a_home_that_is_missing_is_named(homeless):
+    assert "Set HOME, or give a full path" in refusal("train", "run_dir=~/run")
