@@ -69,7 +69,8 @@ def name_ignored_overrides(arguments: Sequence[str], wanted: "Config | Study") -
     if isinstance(wanted, Config):
         name_ignored(arguments, [wanted])
     else:
-        name_ignored(arguments, [c for name in wanted.file.stages for c in wanted.configs(name)])
+        works = map(wanted.work, wanted.file.stages)
+        name_ignored(arguments, [config for work in works for config in work.listed()])
 
 
 def carry_out(

@@ -1,6 +1,5 @@
 """Settings of the network."""
 
-import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -285,10 +284,6 @@ class ForestConfig(Settings):
     @property
     def can_catch_up(self) -> bool:
         return self.trees_per_step == "one" and self.leaf_schedule == "batch"
-
-    def catch_up_steps_at(self, step: int) -> int:
-        is_young = self.steps_a_tree(step) < (self.catch_up_turns or math.inf)
-        return self.catch_up_steps if self.can_catch_up and is_young else 0
 
     def steps_a_tree(self, steps: int) -> float:
         """In how many of a run's first `steps` a tree trains, on average."""

@@ -84,10 +84,6 @@ class Network(Classifier):
             head_can_go_by_class=isinstance(head, ForestHead) and head.can_go_by_class,
         )
 
-    @property
-    def treats_samples_alone(self) -> bool:
-        return self.passes.treats_samples_alone
-
     def lay_out(self, layout: str) -> Self:
         """The order of the feature maps in memory, which changes only the speed and rounding."""
         self.layout = layout

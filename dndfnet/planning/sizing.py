@@ -18,7 +18,7 @@ def sized_for(plan: MemoryPlan, limit: int) -> MemoryPlan:
     if not plan.on_gpu:
         return plan
     planned, shapes = plan.config.planned, plan.shapes
-    if "train.micro_batch_size" in planned and shapes.network.treats_samples_alone:
+    if "train.micro_batch_size" in planned and shapes.plan.treats_samples_alone:
         sizes = [min(size, shapes.share) for size in _MICRO_BATCHES]
         plan = _largest(plan, "train.micro_batch_size", sizes, Shapes.gradient_pass, limit)
     if "forest.routing_cache_gib" in planned and shapes.schedule == "batch":

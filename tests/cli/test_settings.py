@@ -184,3 +184,8 @@ def test_settings_without_effect_make_no_other_run(on_vectors, tmp_path, monkeyp
     assert "already finished" in succeed("train", *on_vectors, "head=softmax", "forest.depth=5")
     folders = {run_config(["head=mlp", f"forest.depth={depth}"]).run_dir for depth in (3, 5)}
     assert len(folders) == 2
+
+
+def test_a_fair_sweep_makes_a_hold_out_so_its_share_is_not_idle(small):
+    sweep = ["--multirun", "sweep=fair", *small, "data.holdout_share=0.25"]
+    assert "no effect" not in succeed("plan", *sweep)
