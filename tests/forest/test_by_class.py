@@ -9,7 +9,8 @@ from dndfnet.forest import by_class, fitting, reference
 from dndfnet.forest.by_class import Support
 from dndfnet.forest.fitting import LEAST_SHARE, fit_tree
 from dndfnet.forest.sharding import shard_by_class
-from tests.forest.test_parity import QUICK, assert_close, float64_logits, random_case
+from tests.forest.test_leaf_properties import QUICK
+from tests.forest.test_parity import assert_close, float64_logits, random_case
 from tests.helpers import ON_A_GPU, always_by_class, assert_same_run, succeed
 from tests.processes import Job
 from tests.training.test_catching_up import DRAWN
