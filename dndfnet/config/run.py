@@ -149,7 +149,10 @@ class Config(Settings):
 
     @property
     def has_trees(self) -> bool:
-        return is_forest_head(self.head)
+        if self.head in head_names():
+            return is_forest_head(self.head)
+        # Its plug-in is missing. Every head but a forest has stored a rate of its own.
+        return "lr_multiplier" not in getattr(self, self.head, {})
 
     @property
     def rate_key(self) -> str:

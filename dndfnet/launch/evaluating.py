@@ -147,5 +147,8 @@ def publish(outline: Outline, usual: Path, settings: EvalConfig) -> Path:
     log.info(f"\n{fill(report['verdict'])}")
     for caution in report["cautions"]:
         log.info(fill(caution, initial_indent="- ", subsequent_indent="  "))
+    for forest in report["paper_figures"]:
+        if forest["splits"] is not None:
+            log.info(f"\n{fill(forest['sentence'])}")
     log.info(f"\nReport: {folder / 'report.html'}")
     return folder

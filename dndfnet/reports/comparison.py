@@ -11,6 +11,7 @@ from dndfnet.evaluation.rows import Row, Run
 from dndfnet.evaluation.statistics import over_seeds, paired
 from dndfnet.evaluation.tally import MEAN
 from dndfnet.reports import cautions
+from dndfnet.reports.pairing import partners
 from dndfnet.runtime.identity import Identity
 
 Comparison = dict[str, Any]
@@ -165,9 +166,11 @@ def _of_models(ours: Row, theirs: Row, comparisons: int, is_void: bool) -> Compa
 
 def _of_means(ours: Row, theirs: Row, comparisons: int, is_void: bool) -> dict[str, Any]:
     across: dict[str, Any] = {"is_void": is_void}
+    of_our_runs = partners(ours, theirs)
+    across["seeds_are_paired"] = of_our_runs is not None
     has_seeds = min(len(ours.results), len(theirs.results)) > 1
     for k in (1, 5):
-        test = over_seeds(ours.errors(k), theirs.errors(k), comparisons)
+        test = over_seeds(ours.errors(k), theirs.errors(k), comparisons, of_our_runs)
         across |= {
             f"top{k}_difference": test.difference,
             f"top{k}_interval": test.seed_interval,

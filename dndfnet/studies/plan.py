@@ -278,5 +278,6 @@ def _about_the_verdict(study: StagedStudy) -> Iterator[str]:
             f"The stages {listing(pair)} now differ in {listing(unequal)}, so the verdict would "
             "not be on the heads alone. An override that names no stage changes both."
         )
-    if any(map(study.changes, pair)) and any(row.published for row in study.file.rows.values()):
+    published = {row.stage for row in study.file.rows.values() if row.published}
+    if any(study.changes(name) for name in pair if name in published):
         yield "With these overrides, the errors are not comparable with the paper's."

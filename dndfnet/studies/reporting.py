@@ -300,6 +300,9 @@ def _as_row(study: StagedStudy, name: str, row: Row | None, state: str) -> Row:
         "state": "not scored" if state == "finished" and not row else state,
     }
     stage, scoring = study.file.stages[declared.stage], study.scoring(declared.stage)
+    facts["trained_in"] = stage.models[0] if stage.models else declared.stage
+    if stage.tuned_by:
+        facts["tuned_by"] = stage.tuned_by
     wanted = len(scoring.planned())
     models = (len(row.runs) if row else wanted) if scoring.as_ensemble else 1
     # A published figure is for so many models and crops, and stands beside no others.

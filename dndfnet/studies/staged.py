@@ -16,11 +16,12 @@ from dndfnet.config.data import DataConfig
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.overrides import parse
 from dndfnet.config.precedence import Layer, Layers, Source, begun_with
-from dndfnet.config.run import ADJUSTABLE, PATH_KEYS, Config, flatten, is_operational
+from dndfnet.config.run import PATH_KEYS, Config, flatten, is_operational
 from dndfnet.config.study import ONE_VALUE, Stage, StudyConfig, StudyFile
 from dndfnet.config.validation import checked
 from dndfnet.data.packs.reading import Pack, is_pack
 from dndfnet.errors import Outage, UserError
+from dndfnet.evaluation.published import leaves_the_paper
 from dndfnet.files import locked, write_text
 from dndfnet.formats import read_stored, with_former_presets, write_stored
 from dndfnet.launch.run_names import folder_name, label
@@ -371,14 +372,13 @@ class StagedStudy(Study):
         return {k: v for k, v in _shaping(self.overrides).items() if k != "data.root"}
 
     def changes(self, name: str) -> list[str]:
-        """The command's overrides that make a stage's models other than the file's."""
-        harmless = {"seed", "cluster", *ADJUSTABLE} - {"train.epochs"}
+        """The command's overrides that make a stage's models other than the paper's."""
         shaping, changes = self.shaping_overrides(), []
         for trained in self.file.stages[name].models or [name]:
             for typed in filter(shaping.__contains__, self.keys_reaching(trained)):
                 key = aim_of(typed)[1]
-                is_harmless = key in harmless or key.startswith("sweep.")
-                if not (is_harmless or key in self.configs(trained)[0].idle_keys()):
+                config = self.configs(trained)[0]
+                if leaves_the_paper(config, key) and key not in config.idle_keys():
                     changes.append(f"{typed}={self.overrides[typed]}")
         return changes
 

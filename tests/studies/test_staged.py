@@ -98,6 +98,22 @@ def test_each_row_is_what_eval_gives_for_its_runs(finished, tmp_path):
     assert r"A \& B\_1" in (study / "eval/tables/table2.tex").read_text()
 
 
+def test_rows_that_share_their_checkpoints_or_their_seeds_are_paired(finished):
+    found = report(finished[0])
+    paired = {pair["name"]: pair["across_runs"]["seeds_are_paired"] for pair in found["pairs"]}
+    assert paired["Averaging three heads"] and paired["Forests for softmaxes"]
+    assert not paired["Batch and schedule"]
+
+
+def test_the_advice_of_a_report_moves_the_pilots_grid(command, tmp_path):
+    advice = cautions(report(dndfnet.train(*command, "study.ignore_gate=true")))
+    (override,) = re.findall(r"Give (\S+softmax\S+) to centre the grid there, in a new run", advice)
+    again = dndfnet.train(*command[:2], "study.ignore_gate=true", override, f"run_dir={tmp_path}/b")
+    trials = json.loads((again / "eval/tables.json").read_text())["tables"]["trials"]
+    tried = [float(row["Settings"].split("=")[1]) for row in trials if row["Model"] == "Control"]
+    assert min(tried) < float(override.split("=")[1]) < max(tried)
+
+
 def test_every_row_leaves_out_an_image_that_was_trained_on(finished):
     assert {run["images"] for row in report(finished[0])["rows"] for run in row["runs"]} == {12}
 
