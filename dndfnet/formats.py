@@ -31,7 +31,9 @@ VERSIONS = {
     "origin": 2,
     "status": 1,
     "outcome": 3,  # trial.json
-    "results": 3,
+    "results": 4,
+    "record": 1,  # of a checkpoint that was scored
+    "stages": 1,
     "report": 1,  # report.json and tables.json
     "export": 2,
     "sweep": 4,

@@ -2,8 +2,8 @@
 
   dndfnet-status DIR
 
-The errors are the last on held-out samples, and the time left goes by the last 100 steps. A run
-counts as stopped once its job has been silent for five minutes.
+The errors are the last on held-out samples, and the time left goes by the last 100 steps, without
+the first 20 of each start. A run counts as stopped once its job has been silent for five minutes.
 """
 
 import logging

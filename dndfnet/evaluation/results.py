@@ -44,6 +44,11 @@ class Result:
     contents: str | None = None  # a digest of the samples, whatever their order
     source: str = ""  # version 1 has none, and so serves only once the images are gone
     code: dict[str, str] = field(default_factory=dict)  # of the plug-ins that scored it
+    # These find it again once the samples or the weights are gone. Versions 1 to 3 have none.
+    recipe: str = ""  # `Shelf.recipe`
+    places: list[str] = field(default_factory=list)  # of the samples; it read the first
+    pack_origin: str | None = None  # if it read a pack, the files that this was made from
+    blocks: dict[str, str] = field(default_factory=dict)  # what they hold, as `Samples.contents`
 
     def save(self, path: Path) -> None:
         about = dict(vars(self))

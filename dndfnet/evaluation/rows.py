@@ -41,6 +41,8 @@ class Run:
     training_errors: dict[int, float] | None = None  # top-k, once `with_training_errors` has them
     paths: int | None = None  # that each tree follows, if not all
     temperature: float = 1.0  # of its splits
+    # True in a study, whose samples are those that the run was trained with, wherever they are now.
+    follows_its_data: bool = False
 
     @classmethod
     def of(cls, saved: SavedRun, config: Config) -> "Run":
@@ -82,6 +84,14 @@ class Run:
     @property
     def identity(self) -> Identity:
         return self.saved.identity if self.saved else Identity(self.config)
+
+    @property
+    def can_be_built(self) -> bool:
+        """False if its weights or one of its plug-ins are gone."""
+        if self.saved is None:
+            return True
+        has_its_plugins = self.identity.code.keys() <= Identity.of(self.config).code.keys()
+        return self.saved.checkpoint.has_weights and has_its_plugins
 
     @property
     def setting(self) -> dict[str, Any]:

@@ -23,16 +23,19 @@ from dndfnet.evaluation.published import contents_of
 from dndfnet.evaluation.results import Result
 from dndfnet.evaluation.rows import Row, Run, without_repeats
 from dndfnet.evaluation.scoring import score, warn_about_unreadable
+from dndfnet.evaluation.stored import keep_up_to_date
 from dndfnet.evaluation.tally import tally
 from dndfnet.evaluation.tasks import (
     Task,
     classes_among,
+    has_samples,
     on_unseen,
     open_task,
     require_same_samples,
     seen_in,
 )
 from dndfnet.inference.feature_store import NoRoomForFeatures, can_store, with_stored_features
+from dndfnet.inference.saved_run import weights_are_gone
 from dndfnet.inference.sources import short_hash
 from dndfnet.models.classifier import Classifier
 from dndfnet.models.network import Network
@@ -41,6 +44,7 @@ from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.metrics_log import read_steps
 from dndfnet.runtime.provenance import provenance
+from dndfnet.runtime.records import read_record, record
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +98,9 @@ def score_rows(requests: Sequence[Request], ranks: Ranks, paired: bool) -> list[
     if paired:
         ranks.on_first(lambda: require_same_samples([own[0] for own in tasks.values()]))
     rows = for_each_row(lambda number: _row(tasks[number], requests[number].as_ensemble, ranks))
+    for row in rows.values():
+        for run in row.runs:
+            ranks.on_first(partial(_record, run))
     return [(rows | faults)[number] for number in range(len(requests))]
 
 
@@ -109,12 +116,13 @@ def _row(tasks: list[Task], as_ensemble: bool, ranks: Ranks) -> Row:
         if len({str(run.config.result_settings()[key]) for run in runs}) > 1:
             raise UserError(f"The runs of an ensemble must agree in {key}. Leave the others out.")
     path = tasks[0].path.with_name(f"ensemble_{short_hash([task.path.name for task in tasks])}.npz")
-    stored = ranks.on_first(lambda: Result.read(path))
-    members = [task.stored for task in tasks if task.stored]
-    if stored and len(members) == len(tasks):
-        is_of_these_samples = stored.fingerprint == tasks[0].fingerprint
-        if is_of_these_samples and stored.source == _source_of_an_ensemble(members):
-            return Row(runs, list(filter(None, map(_reused, tasks))), stored)
+    can_be_scored = all(task.can_be_scored for task in tasks)
+    if not can_be_scored or all(task.stored for task in tasks):
+        members = [task.stored or _score(task, ranks, None) for task in tasks]
+        if stored := ranks.on_first(lambda: _stored_ensemble(path, members, can_be_scored)):
+            for task in tasks:
+                _reused(task)
+            return Row(runs, members, stored)
 
     ensemble, results = Ensemble(), []
     for task in tasks:
@@ -132,9 +140,34 @@ def _row(tasks: list[Task], as_ensemble: bool, ranks: Ranks) -> Row:
         predict=config.network.predict,
         ranks=ranks,
     )
-    result = replace(first, source=_source_of_an_ensemble(results), scores=together)
+    source, recipe = _source_of_an_ensemble(results), _recipe_of_an_ensemble(results)
+    result = replace(first, source=source, recipe=recipe, scores=together)
     _store(result, path, ranks)
     return Row(runs, results, result)
+
+
+def _stored_ensemble(usual: Path, members: Sequence[Result], can_be_scored: bool) -> Result | None:
+    """One of these very results; or, if nothing can be scored, one of these models and samples."""
+    first = members[0]
+    source, recipe = _source_of_an_ensemble(members), _recipe_of_an_ensemble(members)
+    for path in dict.fromkeys([usual, *sorted(usual.parent.glob("ensemble_*.npz"))]):
+        result = Result.read(path)
+        if not (result and has_samples(result, first.fingerprint, first.blocks)):
+            continue
+        is_of_these = result.source == source and (bool(source) or path == usual)
+        is_of_this_place = not {*result.places}.isdisjoint(first.places)
+        is_alike = result.recipe == recipe and (is_of_this_place or result.blocks == first.blocks)
+        if is_of_these or (is_alike and not can_be_scored):
+            now = replace(result, recipe=recipe, assumptions=first.assumptions)
+            now = replace(now, places=first.places, blocks=first.blocks)
+            if is_of_these:
+                keep_up_to_date(path, now)
+            return now
+    return None
+
+
+def _recipe_of_an_ensemble(members: Sequence[Result]) -> str:
+    return short_hash([(member.recipe, member.code, member.among) for member in members], length=24)
 
 
 def _source_of_an_ensemble(members: Sequence[Result]) -> str:
@@ -152,6 +185,9 @@ def _score(task: Task, ranks: Ranks, ensemble: Ensemble | None) -> Result:
     run, images, config, settings = task.run, task.images, task.run.config, task.settings
     if isinstance(images, UserError):
         raise images
+    if run.saved and not run.saved.checkpoint.has_weights:
+        need = f"Scoring these {config.unit} in this way needs them"
+        raise weights_are_gone(run.directory, run.step, need)
     log.info(f"Scoring {run.place} on {len(images):,} {config.unit}.")
     prepare(ranks.device, config.precision)
     network = run.build(ranks.device)
@@ -179,6 +215,10 @@ def _score(task: Task, ranks: Ranks, ensemble: Ensemble | None) -> Result:
         head_cost=network.cost_of_heads()._asdict() if run.saved else None,
         contents=contents_of(images),
         source=task.source,
+        recipe=task.shelf.recipe,
+        places=task.shelf.places,
+        pack_origin=task.shelf.pack_origin,
+        blocks=task.blocks,
         code=dict(Identity.of(config).code),
         path_use=path_use(network, config, samples, ranks.device, among) if ranks.is_first else {},
     )
@@ -205,6 +245,12 @@ def _store(result: Result, path: Path, ranks: Ranks) -> None:
             log.warning(f"Cannot keep the results in {path.parent}: {error.strerror}.")
 
 
+def _record(run: Run, **training_errors: dict[int, float]) -> None:
+    if run.saved:
+        with suppress(OSError):  # `_store` has said so, if there was anything to keep
+            record(run.directory, run.saved.checkpoint, **training_errors)
+
+
 def with_training_errors(row: Row, ranks: Ranks) -> Row:
     """They tell a weak model from a slow one, where the log or the training samples give them."""
     runs = [replace(run, training_errors=_training_errors(run, ranks)) for run in row.runs]
@@ -217,6 +263,17 @@ def _training_errors(run: Run, ranks: Ranks) -> dict[int, float] | None:
     for row in ranks.on_first(lambda: [*read_steps(run.directory.metrics_file, [run.step])]):
         if "train_top1_error" in row:
             return {k: row[f"train_top{k}_error"] for k in (1, 5)}
+    how = short_hash(run.digest, run.paths, run.config.precision)
+    errors = _on_training_samples(run, ranks) if run.can_be_built else None
+    if errors:
+        ranks.on_first(lambda: _record(run, **{how: errors}))
+        return errors
+    recorded = ranks.on_first(lambda: read_record(run.directory, run.step))
+    return recorded.training_errors.get(how) if recorded else None
+
+
+def _on_training_samples(run: Run, ranks: Ranks) -> dict[int, float] | None:
+    assert run.saved
     # Evaluation may have been given another copy of the data, or only validation samples.
     for config in (run.config, run.saved.config):
         try:

@@ -1,7 +1,8 @@
 """Which samples a network is scored on, and whether a stored result will do."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,18 +11,18 @@ import numpy as np
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.data.contents import contents, differ
 from dndfnet.data.decoding.rendering import any_denied
-from dndfnet.data.decoding.views import view_of
+from dndfnet.data.decoding.views import is_cropped, view_of
 from dndfnet.data.finding.class_names import is_imagenet_a_or_r
 from dndfnet.data.splits import Dataset, held_out_split, open_dataset, require_width, uncropped
 from dndfnet.errors import Outage, UserError
 from dndfnet.evaluation.results import Result
 from dndfnet.evaluation.rows import Run
+from dndfnet.evaluation.stored import Shelf, Stored, is_gone, keep_up_to_date, place_of
 from dndfnet.evaluation.unseen import seen_among, without_seen
-from dndfnet.formats import FORMER_SETTINGS
 from dndfnet.inference.origin import origin_of, training_samples
-from dndfnet.inference.sources import short_hash, source_of
+from dndfnet.inference.sources import source_of
 from dndfnet.runtime.distributed import Ranks
-from dndfnet.runtime.identity import Identity, edited_plugins
+from dndfnet.runtime.identity import Samples, unequal_digests
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Task:
     stored: Result | None
     fingerprint: str
     source: str = ""
+    blocks: dict[str, str] = field(default_factory=dict)  # what its samples hold
+    can_be_scored: bool = True  # False if weights, plug-ins or samples that it needs are gone
+
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf(self.run, self.split, self.settings.crops)
 
     @property
     def samples(self) -> tuple[str, tuple[str, ...]]:
@@ -44,38 +51,61 @@ class Task:
 def open_task(run: Run, settings: EvalConfig, ranks: Ranks) -> Task:
     config = run.config
     split = settings.split or ("val" if settings.data["val_root"] else held_out_split(config.data))
-    # Settings that were added later must not rename the results from before.
-    own = config.result_settings()
-    data = {key: own[key] for key in own.keys() - FORMER_SETTINGS if key.startswith("data.")}
-    places = config.data.root, config.data.val_root
-    key = short_hash(run.digest, config.precision, data, places)
-    step = f"step-{run.step:08d}" if run.saved else "pretrained"
-    how = f"{settings.crops}crop" + (f"_{run.paths}paths" if run.paths else "")
-    path = run.directory.eval / "results" / f"{step}_{split}_{how}_{key}.npz"
-    stored = None if settings.rescore else ranks.on_first(lambda: _stored_result(run, path))
+    shelf = Shelf(run, split, settings.crops)
+
+    def without_images(stored: Stored, error: UserError) -> Task:
+        path, result = stored.path, stored.result
+        return Task(
+            run, settings, split, path, error, result, result.fingerprint, can_be_scored=False
+        )
+
+    if of_the_pack := ranks.on_first(partial(_of_a_lost_pack, shelf, settings)):
+        lost = UserError("The study's pack is gone. Its training command makes that again.")
+        return without_images(of_the_pack, lost)
     try:
         images = open_dataset(config.data, split, run.classes)
+    except Outage:
+        raise
     except UserError as error:
-        place = (split == "val" and config.data.val_root) or config.data.root
-        if not (stored and place) or isinstance(error, Outage) or Path(place).exists():
+        stored = ranks.on_first(lambda: _without_the_samples(shelf, settings))
+        if stored is None:
             raise
-        if settings.among and (settings.among == "present") != bool(stored.among):
-            raise
-        return Task(run, settings, split, path, error, stored, stored.fingerprint, stored.source)
+        return without_images(stored, error)
     if split == "holdout":
         _require_own_training_set(run)
     require_width(images, config.backbone.inputs)
     if images.vectors and settings.crops > 1:
         raise UserError("Vectors have no crops. Leave crops=10 out.")
-    return Task(run, settings, split, path, images, stored, images.fingerprint)
+    return Task(run, settings, split, shelf.path, images, None, images.fingerprint)
 
 
-def _stored_result(run: Run, path: Path) -> Result | None:
-    """None if a plug-in has been edited since. One that is not installed leaves it good."""
-    stored = Result.read(path)
-    if stored and edited_plugins(stored.code or run.identity.code, Identity.of(run.config).code):
+def _without_the_samples(shelf: Shelf, settings: EvalConfig) -> Stored | None:
+    """None if the samples are still there, since a stored result must not hide a fault in them."""
+    if not is_gone(shelf.places[0]):
         return None
-    return stored
+    here = (stored for stored in _alike(shelf, settings) if shelf.is_of_this_place(stored.result))
+    return next(here, None)
+
+
+def _of_a_lost_pack(shelf: Shelf, settings: EvalConfig) -> Stored | None:
+    """A study keeps the scores on its pack once that is deleted, though the files are there."""
+    run = shelf.run
+    if not (run.follows_its_data and is_gone(place_of(run.trained_with.data, shelf.split))):
+        return None
+    files = shelf.places[0]
+    packed = (stored for stored in _alike(shelf, settings) if stored.result.pack_origin == files)
+    return next(packed, None)
+
+
+def _alike(shelf: Shelf, settings: EvalConfig) -> Iterator[Stored]:
+    """The results that were made as the settings ask, as far as that shows without the samples."""
+    if settings.rescore:
+        return
+    for stored in shelf.results():
+        is_among_present = bool(stored.result.among)
+        is_among_others = settings.among and (settings.among == "present") != is_among_present
+        if stored.result.recipe == shelf.recipe and not is_among_others:
+            yield stored
 
 
 def seen_in(task: Task) -> np.ndarray | bool:
@@ -95,26 +125,70 @@ def seen_in(task: Task) -> np.ndarray | bool:
 
 
 def on_unseen(task: Task, seen: np.ndarray | bool, ranks: Ranks) -> Task:
+    """With the samples that are left to score, and any stored result of those."""
     if isinstance(task.images, UserError):
         return task
-    run, stored, settings = task.run, task.stored, task.settings
-    images = without_seen(task.images, np.asarray(seen), run.config, task.split)
+    run, settings = task.run, task.settings
+    unseen = images = without_seen(task.images, np.asarray(seen), run.config, task.split)
+    blocks = ranks.on_first(lambda: _blocks_of(unseen, run.config.data.cache_dir))
     crops: object = 1
+    can_be_scored = run.can_be_built
     if settings.crops > 1:  # only now, since a pack's pixels cannot be matched with files
-        images, crops = (
-            uncropped(images, run.config.data),
-            view_of(run.config.data, "ten_crop").crop,
-        )
+        images = uncropped(unseen, run.config.data)
+        crops = view_of(run.config.data, "ten_crop").crop
+        if is_cropped(images) and is_gone(task.shelf.pack_origin or task.shelf.places[0]):
+            can_be_scored = False
     how = crops, run.paths, classes_among(images, settings) is None
-    source = ranks.on_first(lambda: source_of(images, run.config, run.digest, how))
-    reasons = [image.reason for image in stored.scores.unreadable] if stored else []
-    if stored and stored.source == source and not any_denied(reasons):
-        stored = replace(stored, assumptions=[*images.assumptions])
-    else:
-        stored = None
-    return replace(
-        task, images=images, stored=stored, fingerprint=images.fingerprint, source=source
+    task = replace(
+        task,
+        images=images,
+        fingerprint=images.fingerprint,
+        source=ranks.on_first(lambda: source_of(images, run.config, run.digest, how)),
+        blocks=blocks,
+        can_be_scored=can_be_scored,
     )
+    stored = None if settings.rescore else ranks.on_first(lambda: _stored_for(task, images))
+    return replace(task, path=stored.path, stored=stored.result) if stored else task
+
+
+def _blocks_of(images: Dataset, cache_dir: str | None) -> dict[str, str]:
+    samples = Samples(images.fingerprint, len(images), images.classes)
+    return dict(samples.with_contents(contents(images, cache_dir)).contents)
+
+
+def _stored_for(task: Task, images: Dataset) -> Stored | None:
+    """One of these very files; or, if nothing can be scored, one of samples that look the same."""
+    shelf = task.shelf
+    candidates = shelf.results()
+    for stored in candidates:
+        result = stored.result
+        reasons = [image.reason for image in result.scores.unreadable]
+        if result.source == task.source and not any_denied(reasons):
+            now = replace(
+                result,
+                assumptions=[*images.assumptions],
+                recipe=shelf.recipe,
+                places=[*dict.fromkeys([*result.places, *shelf.places])],
+                pack_origin=shelf.pack_origin,
+                blocks=task.blocks,
+            )
+            keep_up_to_date(stored.path, now)
+            return Stored(stored.path, now)
+    if task.can_be_scored:
+        return None
+    is_among_all = classes_among(images, task.settings) is None
+    for stored in candidates:
+        result = stored.result
+        is_alike = result.recipe == shelf.recipe and is_among_all == (result.among is None)
+        # A pack's pixels cannot be compared with files, so there the place has to tell.
+        is_known = result.blocks == task.blocks or shelf.is_of_this_place(result)
+        if is_alike and is_known and has_samples(result, task.fingerprint, task.blocks):
+            return stored
+    return None
+
+
+def has_samples(result: Result, fingerprint: str, blocks: dict[str, str]) -> bool:
+    return result.fingerprint == fingerprint and not unequal_digests(result.blocks, blocks)
 
 
 def require_same_samples(tasks: Sequence[Task]) -> None:

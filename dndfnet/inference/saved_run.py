@@ -1,5 +1,6 @@
 """A trained network, as one checkpoint holds it."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,9 +19,11 @@ from dndfnet.runtime.checkpoints import (
     list_checkpoints,
     newest_header,
     newest_sound_checkpoint,
+    step_of,
 )
 from dndfnet.runtime.device import layout_for
 from dndfnet.runtime.identity import Identity
+from dndfnet.runtime.records import newest_if_gone, recorded_checkpoint, recorded_steps
 from dndfnet.runtime.run_dir import RunDir, places_of
 
 
@@ -36,6 +39,21 @@ def stored_tensors(module: nn.Module, within: str = "") -> dict[str, Tensor]:
 def is_weights_file(path: Path) -> bool:
     """An export or another program's file, and not one of our checkpoints under any name."""
     return path.is_file() and path.suffix != ".npz" and not SavedRun.glance(path)
+
+
+def weights_are_gone(run: RunDir, step: int, need: str) -> UserError:
+    return UserError(
+        f"{run.path} no longer has its weights of step {step}, but only their stored results. "
+        f"{need}, so restore its checkpoints folder, or move the run away and train it again."
+    )
+
+
+def _gone(run: RunDir, step: int | None) -> Checkpoint | None:
+    """The checkpoint of that step, or else the newest, if only its record is left."""
+    if step is None:
+        return newest_if_gone(run)
+    is_there = checkpoint_path(run.checkpoints, step).exists()
+    return None if is_there else recorded_checkpoint(run, step)
 
 
 @dataclass(frozen=True)
@@ -61,9 +79,17 @@ class SavedRun:
                 f"{path} does not exist. Give the run_dir that training printed{several}."
             )
         run = RunDir(path)
+        if gone := _gone(run, step):
+            raise weights_are_gone(run, gone.step, "This needs them")
         if step is None:
             if checkpoint := newest_sound_checkpoint(run.checkpoints):
                 return cls(run, checkpoint)
+            if scored := recorded_steps(run):
+                raise UserError(
+                    f"{path} has no checkpoint, and its last was never scored. Restore its "
+                    f"checkpoints folder. For a report of an earlier step, give "
+                    f"checkpoint={scored[-1]} to dndfnet-eval."
+                )
             if inner := next(path.glob(f"*/{run.checkpoints.name}"), None):
                 raise UserError(
                     f"{path} holds several runs. Give one, such as {inner.parent}\n"
@@ -74,6 +100,16 @@ class SavedRun:
             kept = ", ".join(file.name for file in list_checkpoints(run.checkpoints)) or "none"
             raise UserError(f"{path} has no checkpoint of step {step}. It has {kept}.")
         return cls(run, Checkpoint.open(chosen))
+
+    @classmethod
+    def open_for_a_report(cls, path: str | Path, step: int | None = None) -> "SavedRun":
+        """As `open`, but the record of a scored checkpoint stands in once that is deleted."""
+        path = Path(path)
+        run = RunDir(path)
+        if path.parent.name == "checkpoints" and re.fullmatch(r"step-\d+\.npz", path.name):
+            run, step = RunDir(path.parents[1]), step_of(path)
+        gone = None if path.is_file() else _gone(run, step)
+        return cls(run, gone) if gone else cls.open(path, step)
 
     @classmethod
     def glance(cls, path: str | Path) -> "SavedRun | None":
@@ -113,6 +149,8 @@ class SavedRun:
         return tuple(self.checkpoint.header["classes"])
 
     def network(self, device: torch.device, config: Config | None = None) -> Network:
+        if not self.checkpoint.has_weights:
+            raise weights_are_gone(self.directory, self.checkpoint.step, "This needs them")
         config = config or self.config
         network = Network(config, len(self.classes)).lay_out(layout_for(device, config))
         self.checkpoint.load_into(stored_tensors(network))

@@ -34,7 +34,7 @@ from dndfnet.runtime.wandb_mirror import mirrored_to_wandb
 log = logging.getLogger(__name__)
 
 _PRINTED_OF_A_RUN = "heads", "comparison", "over_seeds"
-_PRINTED = "grid", "settings", "chosen", "table2", "gain"
+_PRINTED = "grid", "settings", "chosen", "table2", "gain", "race"
 
 
 def evaluate_runs(settings: EvalConfig, ranks: Ranks) -> Path:
@@ -94,7 +94,7 @@ def open_baseline(settings: EvalConfig, ranks: Ranks) -> list[Run]:
 def open_run(
     path: str | Path, step: int | None, settings: EvalConfig, ranks: Ranks, hold: bool = True
 ) -> Run:
-    saved = ranks.on_first(lambda: SavedRun.open(path, step))
+    saved = ranks.on_first(lambda: SavedRun.open_for_a_report(path, step))
     outages.remember(saved.directory.path)
     if hold:
         saved = replace(saved, checkpoint=saved.checkpoint.held_open())
@@ -143,6 +143,8 @@ def publish(outline: Outline, usual: Path, settings: EvalConfig) -> Path:
     printed = _PRINTED_OF_A_RUN if outline.kind == "run" else _PRINTED
     for table in (table for table in tables if table.name in printed):
         log.info(f"\n{table.text()}")
+        if table.name == "race":
+            log.info(table.note)
     fill = partial(textwrap.fill, width=100, break_on_hyphens=False)
     log.info(f"\n{fill(report['verdict'])}")
     for caution in report["cautions"]:

@@ -71,21 +71,20 @@ class Pair:
     def comparison(self) -> Comparison:
         """As in report.json. Two ensembles are compared both as models and by their runs."""
         ours, theirs, count = self.ours, self.theirs, self.comparisons
-        is_void = bool(self.unlike_inputs)
         tests, across, signs = {}, None, set()
         if self.is_of_models:
-            tests = _of_models(ours, theirs, count, is_void)
+            tests = _of_models(ours, theirs, count)
             signs.add(direction(tests[f"top{ours.k}"]))
             if ours.ensemble and theirs.ensemble:
-                across = _of_means(ours, theirs, count, is_void)
+                across = _of_means(ours, theirs, count)
         else:
-            across = _of_means(ours.as_one_model(), theirs.as_one_model(), count, is_void)
+            across = _of_means(ours.as_one_model(), theirs.as_one_model(), count)
         if across:
             signs.add(direction_across(across, ours.k))
 
-        notes, is_unsettled = [], is_void
+        notes, is_unsettled = [], False
         defeats = [(theirs, ours) if sign < 0 else (ours, theirs) for sign in signs - {0}]
-        if is_void:
+        if self.unlike_inputs:
             defeats = []
             notes.append(
                 f"There is no verdict, as the runs of {ours.subject} and of {theirs.subject} had "
@@ -135,27 +134,18 @@ class Pair:
 
 
 def direction(test: dict[str, Any]) -> int:
-    """−1 if the run's error is clearly the lower, +1 if the baseline's is, and 0 for a tie.
-
-    A void test cannot show a tie either. It keeps its sign, and its comparison settles nothing.
-    """
-    if test["is_void"]:
-        return -1 if test["difference"] < 0 else 1
+    """−1 if the run's error is clearly the lower, +1 if the baseline's is, and 0 for a tie."""
     return int(np.sign(test["difference"])) if test["is_clear"] else 0
 
 
 def direction_across(across: dict[str, Any], k: int) -> int:
-    test = {key: across[f"top{k}_{key}"] for key in ("difference", "is_clear")}
-    return direction(test | {"is_void": across["is_void"]})
+    return direction({key: across[f"top{k}_{key}"] for key in ("difference", "is_clear")})
 
 
-def _of_models(ours: Row, theirs: Row, comparisons: int, is_void: bool) -> Comparison:
+def _of_models(ours: Row, theirs: Row, comparisons: int) -> Comparison:
     def tests(first: Outcomes, second: Outcomes) -> dict[str, Any]:
         found = {f"top{k}": paired(first.errors(k), second.errors(k), comparisons) for k in (1, 5)}
-        return {
-            name: asdict(test) | {"is_clear": test.is_clear, "is_void": is_void}
-            for name, test in found.items()
-        }
+        return {name: asdict(test) | {"is_clear": test.is_clear} for name, test in found.items()}
 
     first, second = ours.result.scores, theirs.result.scores
     # Averaging three heads helps any kind of head, so it must not pass for the gain of one kind.
@@ -164,10 +154,9 @@ def _of_models(ours: Row, theirs: Row, comparisons: int, is_void: bool) -> Compa
     return tests(first.prediction, second.prediction) | {"means": means}
 
 
-def _of_means(ours: Row, theirs: Row, comparisons: int, is_void: bool) -> dict[str, Any]:
-    across: dict[str, Any] = {"is_void": is_void}
+def _of_means(ours: Row, theirs: Row, comparisons: int) -> dict[str, Any]:
     of_our_runs = partners(ours, theirs)
-    across["seeds_are_paired"] = of_our_runs is not None
+    across: dict[str, Any] = {"seeds_are_paired": of_our_runs is not None}
     has_seeds = min(len(ours.results), len(theirs.results)) > 1
     for k in (1, 5):
         test = over_seeds(ours.errors(k), theirs.errors(k), comparisons, of_our_runs)

@@ -13,8 +13,8 @@ from dndfnet.config.run import Config
 from dndfnet.evaluation.published import waypoints
 from dndfnet.evaluation.rows import Row, Run
 from dndfnet.reports.plotting import Axes, ticker
-from dndfnet.runtime.checkpoints import list_checkpoints
 from dndfnet.runtime.metrics_log import last_logged_step, read_steps
+from dndfnet.runtime.records import newest_known
 from dndfnet.runtime.run_dir import RunDir
 
 TRAINING_LOSS = "training_loss"
@@ -29,8 +29,8 @@ def history(run: Run) -> History:
     """Reads the log up to the run's checkpoint. A run that is under way gives all that it has."""
     if not run.saved:
         return {}
-    is_newest = list_checkpoints(run.directory.checkpoints)[-1:] == [run.saved.checkpoint.path]
-    is_under_way = is_newest and run.step < run.total_steps
+    newest = newest_known(run.directory) if run.step < run.total_steps else None
+    is_under_way = newest and newest.digest == run.saved.checkpoint.digest
     return logged(run.directory.path, run.steps_per_epoch, None if is_under_way else run.step)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from dndfnet.reports.comparison import Pair
 from dndfnet.reports.summary import Outline, Report, ks
 from dndfnet.reports.table import Cell, Estimate, Table
+from dndfnet.reports.words import listing
 
 
 def gains(outline: Outline, report: Report) -> Table:
@@ -23,7 +24,9 @@ def gains(outline: Outline, report: Report) -> Table:
         undertrained = loser.label if record["undertrained"] else None
         difference = Estimate(gap.value, gap.low, gap.high)
         sides = f"{pair.ours.label} − {pair.theirs.label}" if pair.name else None
-        rows.append([pair.label, sides, difference, pair.detectable, published, undertrained])
+        unlike = f"other {listing(record['unlike_inputs'])}" if record["unlike_inputs"] else None
+        doubts = undertrained, unlike
+        rows.append([pair.label, sides, difference, pair.detectable, published, *doubts])
 
     caption = "Differences in points of error, with 95% intervals, so a gain is negative."
     if any(pair.detectable for pair in pairs):
@@ -36,7 +39,8 @@ def gains(outline: Outline, report: Report) -> Table:
     )
     k = pairs[0].ours.k if pairs else 5
     columns = ["Change", "Rows", f"Top-{k} difference", "Detectable", "Published top-5"]
-    return Table("gain", "The differences", [*columns, "Undertrained"], rows, note, caption=caption)
+    columns += ["Undertrained", "No verdict"]
+    return Table("gain", "The differences", columns, rows, note, caption=caption)
 
 
 def between_models(report: Report, pairs: Sequence[Pair]) -> Table:

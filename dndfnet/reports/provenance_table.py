@@ -17,8 +17,7 @@ def _facts(run: Record) -> Iterator[tuple[str, str]]:
     if training := run["training"]:
         unit, per_hour = time_unit([training["hours"]])
         time = f"{display(per_hour * training['hours'])} {unit}"
-        spent = f"step {training['step']:,}, after {time} in steps"
-        yield "Checkpoint", f"{training['checkpoint']} ({spent})"
+        yield "Checkpoint", f"Step {training['step']:,}, after {time} in steps"
         yield from _circumstances("Trained", training["starts"])
     yield "Scored set", run["scored"]["data"]
     yield from _circumstances("Scored", [run["scored"]])

@@ -41,6 +41,7 @@ class Outline:
     facts: Report = field(default_factory=dict)
     tables: Sequence[Table] = ()
     pictures: Sequence[Drawing] = ()
+    missing: Sequence[str] = ()  # why rows or runs that should be known are not, in sentences
 
     @property
     def scored(self) -> list[Row]:
@@ -272,8 +273,7 @@ def _run(run: Run, result: Result) -> dict[str, Any]:
         "leaves_in_use": result.leaves_in_use,
         "by_level": result.by_level,
         "by_paths": result.path_use.get("by_paths", []),
-        "scored": result.provenance
-        | {"precision": run.config.precision, "data": _place(run, result)},
+        "scored": result.provenance | {"precision": run.config.precision, "data": result.places[0]},
         **{f"train_top{k}_error": error for k, error in (run.training_errors or {}).items()},
         "config": run.trained_with.model_dump(mode="json"),
         "training": None,
@@ -291,14 +291,6 @@ def _run(run: Run, result: Result) -> dict[str, Any]:
             "starts": [start for start in starts if start["step"] < run.step],
         }
     return found
-
-
-def _place(run: Run, result: Result) -> str | None:
-    """Where the scored samples came from, as it was given."""
-    data = run.config.data
-    if result.split == "val" and data.val_root:
-        return data.val_root
-    return data.root or data.builtin
 
 
 def _across(row: Row) -> dict[str, Any]:

@@ -19,6 +19,8 @@ def report_tables(outline: Outline, report: Report) -> list[Table]:
     if outline.scored:
         tables += _further_results(outline, report)
         tables += _how_they_were_made(outline, report)
+    else:
+        tables += outline.tables
     return [table for table in tables if table.rows]
 
 

@@ -164,7 +164,7 @@ def _on_models(pair: Pair) -> Verdict:
             f"The interval leaves out zero, but McNemar's p is {test['mcnemar_p']:.2g}."
         )
     averaged = direction((comparison["means"] or comparison)[f"top{k}"])
-    if averaged != pair.sign() and not unfinished(ours, theirs):
+    if averaged != pair.sign() and not _shows_nothing(pair):
         outcome = _outcome(averaged, pair, _model(ours), _model(theirs))
         cautions.append(f"With the heads of both averaged, {outcome}.")
     if comparison["across_runs"]:
@@ -306,8 +306,12 @@ def against_paper(
 
 
 def _settles_nothing(sign: int, pair: Pair) -> bool:
-    """A run that stopped early can show neither a win nor a tie."""
-    return bool(unfinished(pair.ours, pair.theirs) or (sign and pair.comparison["undertrained"]))
+    return _shows_nothing(pair) or bool(sign and pair.comparison["undertrained"])
+
+
+def _shows_nothing(pair: Pair) -> bool:
+    """Runs that stopped early, or had unlike inputs, can show neither a win nor a tie."""
+    return bool(unfinished(pair.ours, pair.theirs) or pair.comparison["unlike_inputs"])
 
 
 def _relation(sign: int, pair: Pair) -> str:

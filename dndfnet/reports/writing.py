@@ -42,7 +42,7 @@ def write_report(folder: ReportFolder, outline: Outline) -> tuple[Report, list[T
     files["report.md"] = encoded(_markdown(outline.title, report, tables))
     files["report.html"] = encoded(_page(outline, report, tables, pictures))
     files["report.json"] = encoded(as_json(report))  # last: it marks the report as whole
-    folder.write(files)
+    folder.write(files, outline.missing)
     return report, tables
 
 

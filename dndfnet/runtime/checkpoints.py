@@ -49,6 +49,7 @@ class Checkpoint:
     header: dict[str, Any]
     digest: str  # of the tensors, from their checksums
     size: int  # in bytes
+    has_weights: bool = True  # False if only its record is left
     _file: IO[bytes] | None = field(default=None, compare=False)
 
     @classmethod
@@ -92,6 +93,8 @@ class Checkpoint:
 
     def held_open(self) -> "Checkpoint":
         """It can then be loaded even after a run that is still training has removed it."""
+        if not self.has_weights:
+            return self
         file = outages.reading(lambda: self.path.open("rb"), self.path)
         held = replace(self, _file=file)
         weakref.finalize(held, file.close)
@@ -131,10 +134,10 @@ def list_checkpoints(folder: Path) -> list[Path]:
         files = outages.reading(lambda: [*folder.iterdir()], folder / "*")  # glob hides errors
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted((f for f in files if re.fullmatch(r"step-\d+\.npz", f.name)), key=_step_of)
+    return sorted((f for f in files if re.fullmatch(r"step-\d+\.npz", f.name)), key=step_of)
 
 
-def _step_of(path: Path) -> int:
+def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
 
 
@@ -205,7 +208,7 @@ def save_checkpoint(
         ) from error
     outages.note_progress()
     older = list_checkpoints(folder)[:-keep]
-    if surplus := [old for old in older if not spare_every or _step_of(old) % spare_every]:
+    if surplus := [old for old in older if not spare_every or step_of(old) % spare_every]:
         Checkpoint.open(path)
     for old in surplus:
         with suppress(OSError):  # the next save tries again

@@ -18,6 +18,7 @@ from dndfnet.runtime.checkpoints import (
     list_checkpoints,
 )
 from dndfnet.runtime.metrics_log import read_steps
+from dndfnet.runtime.records import newest_if_gone, recorded_checkpoint
 from dndfnet.runtime.run_dir import RunDir
 
 _KEPT_CHECKPOINT = "trial.npz"  # a second name for the scored one, which pruning leaves alone
@@ -46,7 +47,7 @@ class Outcome(BaseModel):
         return outcome if outcome.is_whole else None
 
     def checkpoint(self, run: RunDir) -> Checkpoint | None:
-        """The one that was scored, unless it is gone."""
+        """The one that was scored, or its record. None if both are gone."""
         if self.step is None:
             return None
         usual = checkpoint_path(run.checkpoints, self.step)
@@ -54,7 +55,8 @@ class Outcome(BaseModel):
             found = Checkpoint.open(path, check=False)
             if found.step == self.step and self.weights in (None, found.digest):
                 return found
-        return None
+        recorded = recorded_checkpoint(run, self.step)
+        return recorded if recorded and self.weights in (None, recorded.digest) else None
 
 
 def _stored_outcome(run: RunDir) -> Outcome | None:
@@ -69,7 +71,7 @@ def record_outcome(config: Config, failure: FailedToLearn | None = None) -> None
         outcome.failure = str(failure).splitlines()[0]
         outcome.is_dead = isinstance(failure, NotLearning)
     else:
-        last = Checkpoint.open(list_checkpoints(run.checkpoints)[-1])
+        last = newest_if_gone(run) or Checkpoint.open(list_checkpoints(run.checkpoints)[-1])
         _keep(last)
         outcome.step = last.step
         outcome.weights = last.digest
@@ -91,6 +93,8 @@ def keep_scored_checkpoint(run: RunDir) -> None:
 
 
 def _keep(checkpoint: Checkpoint) -> None:
+    if not checkpoint.has_weights:
+        return
     with replacing_path(checkpoint.path.with_name(_KEPT_CHECKPOINT)) as partial:
         try:
             os.link(checkpoint.path, partial)

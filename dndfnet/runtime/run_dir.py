@@ -55,6 +55,8 @@ class RunDir:
         self.outcome_file = self.path / "trial.json"
         self.checkpoints = self.path / "checkpoints"
         self.eval = self.path / "eval"
+        self.results = self.eval / "results"
+        self.records = self.eval / "records"
 
     def has_trained(self) -> bool:
         """Until then, a command with other settings may take the folder over."""

@@ -12,9 +12,10 @@ from typing import Literal, NamedTuple
 
 from dndfnet.config.run import ADJUSTABLE, Config
 from dndfnet.errors import UserError, counted
-from dndfnet.runtime.checkpoints import Checkpoint, newest_header
+from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.identity import Differences, Identity
 from dndfnet.runtime.outcome import Outcome
+from dndfnet.runtime.records import newest_known
 from dndfnet.runtime.run_dir import RunDir
 
 # A "conflict" rules the folder out. With the others it can go on, though not to what a fresh start
@@ -56,7 +57,7 @@ def run_state(
     With `as_recorded`, the result in trial.json counts, even if the run was extended later.
     """
     run = RunDir(wanted.config.run_dir)
-    checkpoint = checkpoint or newest_header(run.checkpoints)
+    checkpoint = checkpoint or newest_known(run)
     if not (checkpoint or run.config_file.exists()):
         return RunState(run, "missing", [*_of_foreign_files(run)])
     stored = Identity.read(run, checkpoint, in_full=bool(wanted.samples))
@@ -86,7 +87,7 @@ def run_state(
 
 def trained_identity(run: RunDir) -> Identity | None:
     """None until the run has a checkpoint or an outcome, since until then it starts anew."""
-    checkpoint = newest_header(run.checkpoints)
+    checkpoint = newest_known(run)
     return Identity.read(run, checkpoint) if checkpoint or run.outcome_file.exists() else None
 
 

@@ -16,6 +16,8 @@ from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.runtime.run_state import run_state
 
 _RECENT_STEPS, _STEPS_TO_TRUST = 100, 5
+# After each start, so many steps go to compiling, timing kernels and filling caches.
+_SLOW_STEPS = 20
 _SECONDS_OF_SILENCE = 10 * SECONDS_BETWEEN_BEATS
 
 
@@ -45,7 +47,7 @@ class Status:
         run = RunDir(folder)
         config, journal = run.read_config(), read_journal(folder)
         train, step = wanted or config.train, last_logged_step(run.metrics_file)
-        recent = read_steps(run.metrics_file, range(max(1, step - _RECENT_STEPS), step + 1))
+        recent = read_steps(run.metrics_file, [max(1, step)])
         if not journal:
             written = (run.metrics_file if recent else run.config_file).stat().st_mtime
             journal = {"state": "running", "time": written}
@@ -58,10 +60,9 @@ class Status:
             hours_left = 0.0
             if state != "failed" and _has_saved_its_end(run, config, train, last_step):
                 state = "finished"
-        elif step >= _STEPS_TO_TRUST:
+        elif speed := _settled_speed(run, step):
             a_step = journal.get("samples", train.batch_size * steps_per_epoch) / steps_per_epoch
-            speed = statistics.median(row["images_per_second"] for row in recent)
-            hours_left = (last_step - step) * a_step / max(speed, 0.01) / 3600
+            hours_left = (last_step - step) * a_step / speed / 3600
 
         period = train.eval_every * steps_per_epoch
         rows = read_steps(run.metrics_file, [max(1, step - step % period), max(1, step)])
@@ -78,6 +79,21 @@ class Status:
             scores=next((row for row in reversed(rows) if "held_out_loss" in row), {}),
             warnings=[*filter(None, [*journal.get("warnings", ()), journal.get("error")])],
         )
+
+
+def _settled_speed(run: RunDir, step: int) -> float | None:
+    """Samples a second in its latest steps on as many ranks as now, but for a start's first."""
+    starts = run.read_provenance()["starts"] or [{"step": 0}]
+    settled: list[int] = []
+    end = step
+    for start in reversed(starts):
+        if start.get("ranks") == starts[-1].get("ranks"):
+            settled += range(end, start["step"] + _SLOW_STEPS, -1)[:_RECENT_STEPS]
+        end = min(end, start["step"])
+    rows = read_steps(run.metrics_file, settled[:_RECENT_STEPS])
+    if len(rows) < _STEPS_TO_TRUST:
+        return None
+    return max(statistics.median(row["images_per_second"] for row in rows), 0.01)
 
 
 def _has_saved_its_end(run: RunDir, config: Config, train: TrainConfig, last_step: int) -> bool:

@@ -16,7 +16,7 @@ from dndfnet.errors import UserError, counted
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.files import locked
 from dndfnet.launch.settings import scoring_of
-from dndfnet.runtime.run_dir import RunDir
+from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.studies.grid import require_as_wanted
 from dndfnet.studies.presets import KeptPresets
 from dndfnet.studies.search import Plan, Search, Trial, stem_of
@@ -56,7 +56,8 @@ class FairSweep(Work):
         search = self.search()
         if self.command and not (search and search.plan.variants == self.command.values):
             return self._planned_by_the_command()
-        assert search
+        if search is None:
+            return []
         has_winners, found = search.has_winners(), []
         room_to_grow = 0 if has_winners else search.plan.growth - search.grown
         for name, trials in search.plan.trials.items():
@@ -82,8 +83,24 @@ class FairSweep(Work):
         """Settings that cost what its runs do."""
         if self.command:
             return [trial.config for trial in self.command.grids[variant]]
-        runs = (RunDir(self.folder / trial.name) for trial in trials)
-        return [run.read_config() for run in runs if run.config_file.exists()]
+        runs = [RunDir(self.folder / trial.name) for trial in trials]
+        begun = [run for run in runs if run.config_file.exists()]
+        # Until one of its own has begun, another variant's is the best guess.
+        return [run.read_config() for run in begun or map(RunDir, runs_in(self.folder)[:1])]
+
+    def progress(self) -> str:
+        search = self.search()
+        if search is None:
+            return ""
+        done = sum(map(bool, search.outcomes.values()))
+        words = f"{done} of {counted(len(search.outcomes), 'trial')}"
+        seeds_done = 0
+        if search.has_winners():
+            for name in search.plan.trials:
+                seeds_done += sum(bool(outcome) for _, outcome in search.seeds(name).values()) - 1
+        if seeds := len(search.plan.trials) * (len(search.plan.seeds) - 1):
+            words += f", {seeds_done} of {counted(seeds, 'further seed')}"
+        return words
 
     def has_ended(self) -> bool:
         search = self.search()
@@ -163,7 +180,8 @@ class FairSweep(Work):
             configs[trial.name] for trial in first[part] + grown if not search.outcomes[trial.name]
         ]
         if search.has_winners():
-            found += [config for config, has_ended in self._seeds_of(search) if not has_ended]
+            seeds = [config for config, has_ended in self._seeds_of(search) if not has_ended]
+            found += sorted(seeds, key=lambda config: search.plan.seeds.index(config.seed))
         return found
 
     def winners(self) -> dict[str, list[str]]:
@@ -176,6 +194,10 @@ class FairSweep(Work):
             settings = search.winner(name).settings
             winners[name] = [f"{key}={as_typed(value)}" for key, value in settings.items()]
         return winners
+
+    def errors_of_winners(self) -> dict[str, dict[int, float]]:
+        search = self.search()
+        return {name: search.mean_errors(name) for name in self.winners()} if search else {}
 
     def _configs(self, search: Search) -> dict[str, Config]:
         """By their folders' names, with any that another job has added."""

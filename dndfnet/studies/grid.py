@@ -16,12 +16,13 @@ from dndfnet.config.overrides import MAX_SWEPT, assign, parse, swept_values
 from dndfnet.config.precedence import Layer, Source
 from dndfnet.config.run import PATH_KEYS, Config
 from dndfnet.config.validation import checked
-from dndfnet.errors import UserError
+from dndfnet.errors import UserError, counted
 from dndfnet.launch.run_names import default_run_dir, folder_name, label
 from dndfnet.launch.settings import run_values, with_inherited
-from dndfnet.runtime.checkpoints import Checkpoint, newest_header
+from dndfnet.runtime.checkpoints import Checkpoint
 from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.outcome import Outcome, record_outcome
+from dndfnet.runtime.records import newest_known
 from dndfnet.runtime.run_dir import OverriddenConfig, RunDir, runs_in
 from dndfnet.runtime.run_state import Kind, RunState, run_state
 from dndfnet.runtime.status import Status, statuses_in
@@ -82,6 +83,10 @@ class Grid(Work):
     def has_ended(self) -> bool:
         return all(map(self._has_ended, self.configs))
 
+    def progress(self) -> str:
+        done = sum(map(self._has_ended, self.configs))
+        return f"{done} of {counted(len(self.configs), 'run')}"
+
     def failures(self) -> list[str]:
         outcomes = [self._state(config).outcome for config in self.configs]
         return [
@@ -95,9 +100,22 @@ class Grid(Work):
 
     def checkpoints(self) -> list[Checkpoint]:
         """Of the runs that have finished."""
-        states = map(self._state, self.configs)
-        finished = [found for found in states if found.state == "finished"]
-        return [scored_checkpoint(found.run, found.outcome) for found in finished]
+        return [scored_checkpoint(found.run, found.outcome) for found in self._finished()]
+
+    def digests(self) -> dict[Path, str | None]:
+        """Of those checkpoints, by their runs' folders, even if they are gone."""
+        digests: dict[Path, str | None] = {}
+        for found in self._finished():
+            outcome = found.outcome
+            if outcome and outcome.weights:
+                digests[found.run.path] = outcome.weights
+            else:
+                last = outcome.checkpoint(found.run) if outcome else newest_known(found.run)
+                digests[found.run.path] = last.digest if last else None
+        return digests
+
+    def _finished(self) -> list[RunState]:
+        return [found for found in map(self._state, self.configs) if found.state == "finished"]
 
     def check(self) -> None:
         if self.is_recorded:
@@ -158,11 +176,11 @@ def require_as_wanted(configs: Sequence[Config], as_recorded: bool) -> None:
 
 def scored_checkpoint(run: RunDir, outcome: Outcome | None, seed: int | None = None) -> Checkpoint:
     """The one with which the run ended in its study."""
-    found = outcome.checkpoint(run) if outcome else newest_header(run.checkpoints)
+    found = outcome.checkpoint(run) if outcome else newest_known(run)
     if not found or seed not in (None, found.config.seed):
         raise UserError(
-            f"{run.path} no longer has the checkpoint that the sweep or study made. Move that "
-            "folder out, and repeat the training command."
+            f"{run.path} no longer has the checkpoint that the sweep or study made, nor its "
+            "results. Restore it, or move that folder out and repeat the training command."
         )
     return found
 

@@ -11,6 +11,7 @@ from dndfnet.launch.settings import MULTIRUN, group_settings, names_a_study_file
 from dndfnet.runtime.run_dir import runs_in
 from dndfnet.studies.fair import FairSweep
 from dndfnet.studies.grid import Grid
+from dndfnet.studies.recorded import readable
 from dndfnet.studies.search import Search
 from dndfnet.studies.staged import StagedStudy
 from dndfnet.studies.study import Study, Sweep
@@ -31,7 +32,7 @@ def study_of(arguments: Sequence[str]) -> Study:
 def open_study(folder: Path) -> Study | None:
     """None if the folder holds one run, or nothing."""
     if staged := StagedStudy.open(folder):
-        return staged
+        return readable(staged)
     settings, *_ = group_settings(StudyConfig, "study", [])
     if Search.open(folder):
         return Sweep.of(FairSweep(folder, None), settings)

@@ -29,6 +29,8 @@ from dndfnet.runtime.identity import changed_inputs
 from dndfnet.runtime.run_dir import runs_in
 from dndfnet.studies.fair import FairSweep
 from dndfnet.studies.grid import scored_checkpoint
+from dndfnet.studies.race import race
+from dndfnet.studies.recorded import record_stages
 from dndfnet.studies.search import Search
 from dndfnet.studies.staged import StagedStudy
 from dndfnet.studies.study import Study
@@ -40,14 +42,17 @@ _OUT_OF_REACH = (
     "The paper's absolute errors may be out of reach: we know of no public GoogLeNet near 10.02% "
     "at 100 pixels or without augmentation. A study can settle the difference between heads."
 )
-_OF_THE_REPORT = {"run", "out", "overwrite", "device", "wandb"}
+_OF_THE_REPORT = {"run", "out", "overwrite", "device", "wandb", "data"}
 _MOST_OPEN_FILES = 200
 
 
-def evaluate_study(study: Study, settings: EvalConfig, ranks: Ranks) -> Path:
+def evaluate_study(
+    study: Study, settings: EvalConfig, ranks: Ranks, after_training: bool = False
+) -> Path:
     """Gives the report's folder."""
     if isinstance(study, StagedStudy):
-        outline = _of_stages(study, settings, ranks)
+        outline = _of_stages(study, settings, ranks, after_training)
+        ranks.on_first(partial(record_stages, study))
     elif isinstance(work := study.work(""), FairSweep):
         outline = _of_a_search(work, settings, ranks)
     else:
@@ -57,7 +62,7 @@ def evaluate_study(study: Study, settings: EvalConfig, ranks: Ranks) -> Path:
 
 def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
     """A row for each setting among the folder's runs, each against any baseline."""
-    paths, runs, left_out = runs_in(folder), [], []
+    paths, runs, left_out = runs_in(folder), [], {}
     can_hold_all = len(paths) < _MOST_OPEN_FILES
     for path in paths:
         try:
@@ -66,7 +71,7 @@ def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
             raise
         except UserError as error:
             log.warning(str(error))
-            left_out.append(path.name)
+            left_out[path.name] = str(error)
     requests = {run.directory.path.name: Request([run], settings) for run in without_repeats(runs)}
     outside = [Request(open_baseline(settings, ranks), settings)] if settings.baseline else []
     scored = score_rows([*requests.values(), *outside], ranks, paired=False)
@@ -78,7 +83,7 @@ def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
             raise result
         else:
             log.warning(str(result))
-            left_out.append(name)
+            left_out[name] = str(result)
     baseline = singles.pop() if outside else None
     if not singles:
         raise UserError(f"No run in {folder} could be scored; see above.")
@@ -90,9 +95,11 @@ def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
             f"The {listing(changed)} changed between these runs, so their errors say nothing of "
             "their settings."
         )
+    outline = partial(
+        Outline, "grid", folder.name, has_names=bool(settings.names), missing=[*left_out.values()]
+    )
     if baseline is None:
-        rows = _with_names(rows, settings.names)
-        return Outline("grid", folder.name, rows, [], None, bool(settings.names), notes)
+        return outline(_with_names(rows, settings.names), cautions=notes)
     # A baseline among the sweep's own runs stands for their setting, which is then shown once.
     place = next((n for n, row in enumerate(rows) if _digests(baseline) <= _digests(row)), None)
     if place is None:
@@ -104,7 +111,7 @@ def _of_a_grid(folder: Path, settings: EvalConfig, ranks: Ranks) -> Outline:
     pairs = _against(control, rows) if control else []
     if control and (seeds := len(control.runs)) > len(baseline.runs):
         notes.append(f"The baseline is one of the settings, so all its {seeds} seeds are used.")
-    return Outline("grid", folder.name, rows, pairs, control, bool(settings.names), notes)
+    return outline(rows, pairs, control, cautions=notes)
 
 
 def _against(control: Row, rows: Sequence[Row]) -> list[Pair]:
@@ -232,7 +239,9 @@ def _tuning(search: Search, variant: str, row: Row) -> Tuning:
     return Tuning(count, trials, winner.settings, search.edges(variant), found_the_rate)
 
 
-def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outline:
+def _of_stages(
+    study: StagedStudy, settings: EvalConfig, ranks: Ranks, after_training: bool
+) -> Outline:
     """The rows of its file, as far as they are known."""
     file, usual = study.file, eval_config([])
     for key, value in settings:
@@ -246,7 +255,8 @@ def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outlin
     requests, found = {}, {}
     for name in (name for name in stages if states[name] == "finished"):
         try:
-            requests[name] = ranks.on_first(partial(study.scoring, name)).request(ranks)
+            scoring = ranks.on_first(partial(study.scoring, name))
+            requests[name] = scoring.on(settings.data).request(ranks)
         except Outage:
             raise
         except UserError as error:
@@ -262,6 +272,9 @@ def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outlin
     ]
     if not ranks.is_first:
         return Outline("study", "", [])
+    missing = [*faults]
+    if not after_training:  # which may have set about replacing such a stage
+        missing += [f"The stage {n} has no runs." for n in stages if states[n] == "waiting"]
 
     rows = {
         name: _as_row(study, name, scored.get(each.stage), states[each.stage])
@@ -280,6 +293,8 @@ def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outlin
         if file.stages[each.stage].kind == "train" and not each.predict:
             trained[each.stage] = name
     logs = {trained[name]: study.work(name).statuses() for name in stages if name in trained}
+    has_a_verdict = all(name in scored for name in file.pair)
+    side_by_side = None if has_a_verdict else race(study)
     return Outline(
         "study",
         f"The study {study.name}",
@@ -288,7 +303,8 @@ def _of_stages(study: StagedStudy, settings: EvalConfig, ranks: Ranks) -> Outlin
         cautions=[*faults, *_cautions(study, pairs)],
         note=" ".join([*_not_comparable([*rows.values()]), *notes]),
         facts={"study": study.name, "gpu_hours": study.spent(), "pilots": _pilots(study)},
-        tables=[_hours(study)],
+        tables=[*filter(None, [side_by_side]), _hours(study)],
+        missing=missing,
         pictures=[*curves_so_far(logs, next((row.k for row in scored.values()), 5))],
     )
 

@@ -18,6 +18,7 @@ from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.runtime.run_state import require_unchanged_inputs, trained_identity
 from dndfnet.studies.plan import Planner
+from dndfnet.studies.race import rivals
 from dndfnet.studies.steps import counted_in
 from dndfnet.studies.study import WHOLE, Study, names_of
 
@@ -46,23 +47,35 @@ def run_study(study: Study, ranks: Ranks, stop: Event, part: slice = WHOLE) -> b
     planner = Planner(study, ranks.size, ranks.device.type == "cpu")
     ranks.on_first(partial(begin, study, planner))
     failures = []
-    for name in study.file.in_order():
-        try:
-            if not StageRunner(study, name, planner, ranks, stop).run(part):
-                return False
-        except Outage:
-            raise
-        except NotStarted as error:
-            log.info(str(error))
-        except UserError as error:
-            failures.append(str(error))
+    for group in _in_groups(study):
+        turns = {name: StageRunner(study, name, planner, ranks, stop).turns(part) for name in group}
+        while turns:
+            name = ranks.on_first(partial(_furthest_behind, study, [*turns]))
+            try:
+                if not next(turns[name]):
+                    return False
+                continue
+            except StopIteration:
+                pass
+            except Outage:
+                raise
+            except NotStarted as error:
+                log.info(str(error))
+            except UserError as error:
+                failures.append(str(error))
+            del turns[name]
 
     if settings := ranks.on_first(partial(study.report_settings, bool(failures))):
         if ranks.any(stop.is_set())[0]:
             return False
         from dndfnet.studies.reporting import evaluate_study  # which needs matplotlib
 
-        evaluate_study(study, settings, ranks)
+        try:
+            evaluate_study(study, settings, ranks, after_training=True)
+        except Outage:
+            raise
+        except UserError as error:
+            failures.append(str(error))
     elif not failures and ranks.on_first(partial(_has_finished, study)):
         say_how_to_score(study.folder)
     if failures:
@@ -70,11 +83,29 @@ def run_study(study: Study, ranks: Ranks, stop: Event, part: slice = WHOLE) -> b
     return True
 
 
+def _in_groups(study: Study) -> list[list[str]]:
+    """The stages in order. The verdict's two take turns, so that they train seed by seed."""
+    order, pair = study.file.in_order(), rivals(study)
+    if not pair:
+        return [[name] for name in order]
+    needed = study.file.verdicts_stages
+    before = [[name] for name in needed if name not in pair]
+    return [*before, pair, *([name] for name in order if name not in needed)]
+
+
+def _furthest_behind(study: Study, names: list[str]) -> str:
+    def runs_done(name: str) -> int:
+        work = study.work(name)
+        return len(work.runs()) - len(work.wanted())
+
+    return min(names, key=runs_done) if len(names) > 1 else names[0]
+
+
 def run_job(study: Study, name: str, ranks: Ranks, stop: Event, part: slice) -> bool:
     """Runs a part of one stage of a study that has begun, on the ranks of one Slurm job."""
     if study.gpus(name):
         ranks.on_first(partial(study.settle_precision, has_tf32(ranks.device)))
-    return StageRunner(study, name, Planner(study), ranks, stop).run(part)
+    return all(StageRunner(study, name, Planner(study), ranks, stop).turns(part))
 
 
 def _has_finished(study: Study) -> bool:
@@ -92,23 +123,24 @@ class StageRunner:
     stop: Event
     _earlier_runs: dict[Path, Identity] = field(default_factory=dict)
 
-    def run(self, part: slice) -> bool:
-        """False if it was stopped. `part` is this job's share of the runs."""
+    def turns(self, part: slice) -> Iterator[bool]:
+        """Yields True after each run, or False if it is stopped. `part` is this job's share."""
         study, name, ranks = self.study, self.name, self.ranks
         tried: set[str] = set()
-        faults, performed = [], []
+        faults = []
         with self._noting_errors():
             ranks.on_first(self._begin)
             work = ranks.on_first(partial(study.work, name))
             while config := ranks.on_first(partial(self._next, part, tried)):
                 if ranks.any(self.stop.is_set())[0]:
-                    return False
+                    yield False
+                    return
                 log.info("" if tried else study.heading(name))
                 tried.add(config.run_dir)
                 try:
-                    if not work.perform(config, ranks, self.stop):
-                        return False
-                    performed.append(config)
+                    if not (work.perform(config, ranks, self.stop) and self._score(config)):
+                        yield False
+                        return
                 except RunIsBusy:
                     log.info(f"Another job is training {config.run_dir}.")
                 except Outage:
@@ -116,15 +148,13 @@ class StageRunner:
                 except UserError as error:
                     log.warning(f"{config.run_dir} failed, and the other runs go on. {error}")
                     faults.append(f"{config.run_dir}: {error}")
-            if not all(map(self._score, performed)):
-                return False
+                yield True
             if faults:
                 message = f"{names_of([name])} has failed in {faults[0]}"
                 if len(faults) > 1:
                     message += f" So did {counted(len(faults) - 1, 'more run')}; see above."
                 raise UserError(message)
         ranks.on_first(self._end)
-        return True
 
     def _begin(self) -> None:
         study, name = self.study, self.name

@@ -205,7 +205,22 @@ class StagedStudy(Study):
         with of_stage(name):
             first = self.configs((stage.models or [name])[0])[0]
             settings = scoring_of(first, "split=val", *shlex.split(self.file.scoring), *given)
-        return Scoring(self.folder / name, models, settings, bool(stage.models) and stage.ensemble)
+        scoring = Scoring(
+            self.folder / name, models, settings, bool(stage.models) and stage.ensemble
+        )
+        if settings.crops > 1 and (moved := self._moved_files((stage.models or [name])[0])):
+            return replace(scoring.on({"val_root": moved}), follows_its_data=True)
+        return scoring
+
+    def _moved_files(self, name: str) -> str | None:
+        """Where the command has the validation images, if its pack no longer leads to them."""
+        given, root = self._given(name), Path(self.configs(name)[0].data.root or "")
+        part = Pack.read(root).manifest.parts.get("val") if is_pack(root) else None
+        if part is None or not part.origin or Path(part.origin).exists():
+            return None
+        places = (given.get(key) for key in ("data.val_root", "data.root"))
+        found = (Path(place) for place in places if place and Path(place).exists())
+        return next((str(place) for place in found if not is_pack(place)), None)
 
     def scoring_of_a_run(self, name: str, config: Config) -> Scoring | None:
         is_a_row = any(row.stage == name for row in self.file.rows.values())
@@ -239,7 +254,19 @@ class StagedStudy(Study):
         """Whatever was made from a stage is out of date as long as that stage is."""
         stage = self.file.stages[name]
         sources = filter(None, [stage.tuned_by, *stage.models])
-        return all(map(self.has_ended, sources)) and super().has_ended(name)
+        if all(map(self.has_ended, sources)) and super().has_ended(name):
+            return True
+        # A pack may be deleted once nothing is left to read it.
+        readers = self._readers_of(name)
+        return bool(readers) and all(map(self.has_ended, readers))
+
+    def _readers_of(self, pack: str) -> list[str]:
+        stages = self.file.stages
+        return [
+            name
+            for name, stage in stages.items()
+            if any(stages[reader].reads == pack for reader in (name, *stage.models))
+        ]
 
     def obstacle(self, name: str) -> str | None:
         if self.file.stages[name].kind != "tune" or not self.has_ended(name):

@@ -1,6 +1,7 @@
 """What dndfnet-status says of a run, a sweep or a study."""
 
 import json
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from dndfnet.runtime.journal import read_journal
 from dndfnet.runtime.status import Status, statuses_in
 from dndfnet.studies.budget import Budget, Cost, cost_key, spelt
 from dndfnet.studies.opening import open_study
+from dndfnet.studies.race import race
 from dndfnet.studies.study import Study
 
 _COLUMNS = ["", "State", "Step", "Time left", "GPU-hours", "Epoch", "Top-1 error", "Top-5 error"]
@@ -50,6 +52,8 @@ def _of_a_study(study: Study) -> Iterator[str]:
         remarks += _remarks_on_runs(runs, study.folder)
         remarks += [f"{name}: {remark}" for remark in _remarks_on_a_stage(study, name, state, runs)]
     yield _table(rows) if rows else "No run has begun yet."
+    if side_by_side := race(study):
+        yield f"\n{side_by_side.text()}\n{side_by_side.note}\n"
     yield from _what_is_left(study)
     yield from dict.fromkeys(remarks)
 
@@ -57,11 +61,16 @@ def _of_a_study(study: Study) -> Iterator[str]:
 def _rows_of_a_stage(
     study: Study, name: str, state: str, runs: Sequence[Status]
 ) -> Iterator[list[Cell]]:
-    """The stage's own row, and below it its runs'. A sweep's one stage has no name and no row."""
+    """The stage's own row, and below it its runs'. A sweep has its total last instead."""
     work = study.work(name)
     is_one_run = [run.folder for run in runs] == [work.folder]
+    if name and is_one_run:
+        yield _row(name, state, runs[0], study.spent(name) or None)
+    elif name:
+        yield _total(study, name, state, runs)
     if name:
-        yield _row(name, state, runs[0] if is_one_run else None, study.spent(name) or None)
+        for variant, errors in work.errors_of_winners().items():
+            yield [*_row(f"  {variant}", "winner", None, None)[:-2], errors[1], errors[5]]
     if is_one_run or (name and state == "finished"):
         return
     indent = "  " if name else ""
@@ -71,6 +80,31 @@ def _rows_of_a_stage(
         planned = {run.folder for run in work.planned() if run.folder}
         for folder in sorted(planned - {run.folder for run in runs}):
             yield _row(indent + folder.name, "waiting", None, None)
+    if runs and not name:
+        yield _total(study, name, "", runs)
+
+
+def _total(study: Study, name: str, state: str, runs: Sequence[Status]) -> list[Cell]:
+    """A stage's row. Once its seeds have all ended, it has their mean errors."""
+    row = _row(name or "In all", state, None, study.spent(name) or None)
+    if not runs:
+        return row
+    row[_COLUMNS.index("Step")] = study.work(name).progress()
+    if not study.has_ended(name):
+        row[_COLUMNS.index("Time left")] = _duration(_hours_left(study, name, runs))
+    scores = [run.scores for run in runs if run.state == "finished" and run.scores]
+    if state == "finished" and study.file.stages[name].kind == "train" and scores:
+        errors = [statistics.fmean(run[f"held_out_top{k}_error"] for run in scores) for k in (1, 5)]
+        row[_COLUMNS.index("Epoch") :] = [f"{scores[0]['epoch']:.4g}", *errors]
+    return row
+
+
+def _hours_left(study: Study, name: str, runs: Sequence[Status]) -> float | None:
+    """Of its runs one after another, if those to come take as long as their like have."""
+    budget = Budget(study, lambda _name, _config: Cost(1.0, 1.0), only=[name])
+    if not budget.is_measured:
+        return None
+    return budget.gpu_hours(name).least / max(run.gpus for run in runs)
 
 
 def _remarks_on_runs(runs: Sequence[Status], within: Path) -> Iterator[str]:

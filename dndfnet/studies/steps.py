@@ -1,12 +1,12 @@
 """The stages that train nothing: packing the images, and scoring runs."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dndfnet.config.evaluation import EvalConfig
 from dndfnet.config.run import Config
@@ -95,6 +95,15 @@ class Scoring(Work):
     models: list[Grid]
     settings: EvalConfig
     as_ensemble: bool
+    follows_its_data: bool = True  # False if the command names other samples than the study's
+
+    def on(self, data: Mapping[str, Any]) -> "Scoring":
+        """With those of eval.py's data.* settings that were given."""
+        given = {key: value for key, value in data.items() if value is not None}
+        if "root" in given:
+            given.setdefault("val_root", None)
+        settings = self.settings.model_copy(update={"data": self.settings.data | given})
+        return replace(self, settings=settings, follows_its_data="val_root" not in given)
 
     @property
     def _mark(self) -> Path:
@@ -125,6 +134,7 @@ class Scoring(Work):
         if not (checkpoints := ranks.on_first(self.checkpoints)):
             raise UserError("None of its runs has learnt.")
         runs = [open_run(each.path, None, self.settings, ranks) for each in checkpoints]
+        runs = [replace(run, follows_its_data=self.follows_its_data) for run in runs]
         return Request(runs, self.settings, self.as_ensemble)
 
     def score(self, ranks: "Ranks") -> None:
@@ -140,4 +150,5 @@ class Scoring(Work):
 
     def _made_from(self) -> str:
         how = self.settings.model_dump(include={"crops", "paths", "temperature", "split", "among"})
-        return repr(([each.digest for each in self.checkpoints()], how, self.as_ensemble))
+        digests = {run: digest for grid in self.models for run, digest in grid.digests().items()}
+        return repr(([*digests.values()], how, self.as_ensemble))

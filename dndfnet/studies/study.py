@@ -63,8 +63,16 @@ class Work(ABC):
         """Of its runs that have begun."""
         return statuses_in(self.folder)
 
+    def progress(self) -> str:
+        """How many of its runs are done, in a few words. It is empty if it trains none."""
+        return ""
+
     def winners(self) -> dict[str, list[str]]:
         """If it is a search that has ended, the overrides that it chose for each variant."""
+        return {}
+
+    def errors_of_winners(self) -> dict[str, dict[int, float]]:
+        """If it is a search that has ended, each winner's mean top-k errors on the hold-out."""
         return {}
 
     def report_settings(self) -> EvalConfig | None:

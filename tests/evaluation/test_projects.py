@@ -1,9 +1,10 @@
 """Whatever has been done to a project, each number is that of a start with nothing stored."""
 
+import json
 import re
 import shutil
 import tempfile
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
+    invariant,
     rule,
     run_state_machine_as_test,
 )
@@ -28,6 +30,15 @@ CHANGES = ["train.epochs=2", "train.epochs=1", "data.interpolation=bicubic", "tr
 def scores(run, *overrides):
     found = dndfnet.evaluate(run, *overrides)
     return found["images"], found["log_loss"], found["top1_error"]
+
+
+@contextmanager
+def hidden(path):
+    elsewhere = path.rename(path.with_name("hidden"))
+    try:
+        yield
+    finally:
+        elsewhere.rename(path)
 
 
 class Project(RuleBasedStateMachine):
@@ -79,6 +90,26 @@ class Project(RuleBasedStateMachine):
         where = f"data.root={self.data}"
         assert scores(self.run, where) == scores(bare / "run", where, f"data.cache_dir={bare}")
 
+    @rule(gone=st.sampled_from([["checkpoints"], ["data"], ["checkpoints", "data"]]))
+    def evaluate_a_copy_without(self, gone):
+        where = f"data.root={self.data}"
+        known = scores(self.run, where)
+        copy = Path(tempfile.mkdtemp(dir=self.folder.parent), "run")
+        shutil.copytree(self.run, copy, ignore=shutil.ignore_patterns(*gone))
+        with hidden(self.data) if "data" in gone else nullcontext():
+            assert scores(copy, where) == known
+
+    @rule()
+    def evaluate_without_weights_whatever_has_changed(self):
+        where = f"data.root={self.data}"
+        found = None
+        with hidden(self.run / "checkpoints"):
+            try:
+                found = scores(self.run, where)
+            except UserError as error:
+                assert re.search("weights|no checkpoint", str(error))
+        assert found in (None, scores(self.run, where, "rescore=true"))
+
     @rule(split=st.sampled_from(["val", "train"]), number=st.integers(2, 4))
     def overwrite_or_add_an_image(self, split, number):
         self.painted += 1
@@ -107,6 +138,11 @@ settings: experiment=probe device=cpu forest.trees=2 forest.depth=3 train.epochs
 """
 EDITS = [("", ""), ("head=softmax", "head=softmax train.lr=0.2")]
 REFUSALS = "other settings|other samples|other vectors|another schedule|gone past|trained past"
+REFUSALS += "|no longer has|no checkpoint"
+
+
+def figures(found):
+    return [(row["top1_error"], row.get("log_loss")) for row in found["rows"]]
 
 
 class Study(RuleBasedStateMachine):
@@ -126,10 +162,11 @@ class Study(RuleBasedStateMachine):
         data = write_vectors(self.folder / "x.npz", **arrays)
         study = f"study={self.folder / 'mine.yaml'}"
         dndfnet.train(study, data, f"run_dir={folder}", *self.changes, *more)
-        return [(row["top1_error"], row.get("log_loss")) for row in report(folder)["rows"]]
+        return figures(report(folder))
 
     @initialize()
     def begin(self):
+        self.known = set()
         self.train(self.study, "stages.control.train.max_steps=1")
 
     @rule(stage=st.sampled_from(["", "stages.forest."]))
@@ -140,6 +177,26 @@ class Study(RuleBasedStateMachine):
     @rule(stage=st.sampled_from(["pilot", "forest", "both"]))
     def remove_a_stage(self, stage):
         shutil.rmtree(self.study / stage, ignore_errors=True)
+
+    @rule(stage=st.sampled_from(["*", "forest", "control"]), with_the_data=st.booleans())
+    def delete_weights(self, stage, with_the_data):
+        before = None
+        with suppress(UserError):
+            before = figures(dndfnet.evaluate(self.study))
+        for folder in list(self.study.glob(f"{stage}/**/checkpoints")):
+            shutil.rmtree(folder)
+        if with_the_data:
+            (self.folder / "x.npz").unlink(missing_ok=True)
+        if before:
+            assert figures(dndfnet.evaluate(self.study)) == before
+
+    @invariant()
+    def a_report_knows_less_only_if_the_fuller_one_is_kept(self):
+        reports = [json.loads(file.read_text()) for file in self.study.glob("eval/**/report.json")]
+        rows = [row for found in reports for row in found["rows"]]
+        known = {row["name"] for row in rows if row["top1_error"] is not None}
+        assert self.known <= known
+        self.known = known
 
     @rule()
     def move_the_study(self):
@@ -170,10 +227,32 @@ class Study(RuleBasedStateMachine):
                 break
             except UserError as error:
                 assert re.search(REFUSALS, str(error))
-                shutil.rmtree(re.search(rf"{self.study}/[a-z]+", str(error))[0])
+                shutil.rmtree(re.search(rf"{self.study}/(?!eval)[a-z]+", str(error))[0])
         if (key := (self.edit, self.changes, self.seeds)) not in self.fresh:
             self.fresh[key] = self.train(self.folder / "fresh")
         assert found == self.fresh[key]
+
+
+def test_histories_that_delete_weights_and_data(tmp_path, monkeypatch):
+    """The few drawn histories need not reach these rules."""
+    monkeypatch.chdir(tmp_path)
+    project = Project()
+    project.begin()
+    for gone in (["checkpoints"], ["checkpoints", "data"]):
+        project.evaluate_a_copy_without(gone)
+    project.overwrite_or_add_an_image("val", 2)
+    project.evaluate_without_weights_whatever_has_changed()
+
+    study = Study()
+    study.begin()
+    study.train(study.study)
+    study.delete_weights("forest", with_the_data=False)
+    study.move_the_study()
+    study.delete_weights("*", with_the_data=True)
+    study.a_report_knows_less_only_if_the_fuller_one_is_kept()
+    study.change_the_samples((0, 1))
+    study.teardown()
+    study.a_report_knows_less_only_if_the_fuller_one_is_kept()
 
 
 @pytest.mark.parametrize(("machine", "histories", "steps"), [(Project, 3, 12), (Study, 6, 5)])

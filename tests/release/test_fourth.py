@@ -15,6 +15,7 @@ import pytest
 
 from dndfnet.config import registry
 from tests.helpers import metrics, refusal, report, succeed
+from tests.studies.helpers import small_copy, whole_report
 
 STORED = Path(__file__).with_name("fourth")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -61,3 +62,12 @@ def test_a_plug_ins_run_is_still_finished_and_scored_until_its_class_is_edited()
         Path("edited.py").write_text(Path("idea.py").read_text().replace("SCALE *", "-SCALE *"))
         runpy.run_path("edited.py")
         assert "the code of head=scaled was edited" in refusal("train", *command)
+
+
+def test_after_one_report_its_study_needs_neither_weights_nor_data(tmp_path):
+    succeed("train", *EXPECTED["study"]["command"])
+    before = whole_report(Path("study"))
+    copy = small_copy(Path("study"), tmp_path / "elsewhere")
+    Path("vectors.npz").unlink()
+    succeed("eval", f"run={copy}")
+    assert whole_report(copy) == before

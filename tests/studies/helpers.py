@@ -1,3 +1,5 @@
+import json
+import shutil
 import textwrap
 
 STUDY = """
@@ -14,6 +16,27 @@ STUDY = """
     differences:
       The head: [Forest, Control]
 """
+
+
+def small_copy(folder, place, *more):
+    """As the manual's line makes it, but without the report, which must be made anew."""
+    left_out = shutil.ignore_patterns(
+        "checkpoints", "pack", "report.*", "tables*", "figures", *more
+    )
+    return shutil.copytree(folder, place / folder.name, ignore=left_out)
+
+
+def whole_report(folder):
+    """Its files, without the folder's own path. A PDF has the time in it."""
+    files = [folder / "eval" / name for name in ("report.md", "tables.json")]
+    files += [*folder.glob("eval/tables/*"), *folder.glob("eval/figures/*.png")]
+    found = {file.name: file.read_bytes() for file in files}
+
+    def without_places(entries):
+        return {key: value for key, value in entries if key not in ("directory", "checkpoint")}
+
+    report = (folder / "eval/report.json").read_text()
+    return found | json.loads(report, object_pairs_hook=without_places)
 
 
 def write_study(folder, text):

@@ -12,6 +12,7 @@ import torch
 
 import dndfnet
 from dndfnet.errors import UserError
+from dndfnet.evaluation.score_rows import score_rows
 from dndfnet.formats import write_stored
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.run_dir import RunDir, runs_in
@@ -31,7 +32,7 @@ from tests.helpers import (
     write_class_folders,
     write_vectors,
 )
-from tests.studies.helpers import STUDY, write_study
+from tests.studies.helpers import STUDY, small_copy, whole_report, write_study
 
 
 @pytest.fixture
@@ -147,6 +148,57 @@ def test_the_winners_and_the_pack_reach_the_stages_that_ask_for_them(finished):
         assert config.data.root == str(study / "data/pack")
     assert RunDir(study / "baseline").read_config().softmax.lr_multiplier == 1
     assert RunDir(study / "bvlc").read_config().data.root == str(images)
+
+
+@pytest.fixture
+def moved_images(finished):
+    moved = finished[1].rename(finished[1].with_name("moved"))
+    yield moved
+    moved.rename(finished[1])
+
+
+def test_its_small_files_give_the_same_report_and_status(finished, moved_images, tmp_path):
+    copy = small_copy(finished[0], tmp_path)
+    assert "Scoring" not in succeed("eval", f"run={copy}")
+    assert whole_report(copy) == whole_report(finished[0])
+    assert succeed("status", copy) == succeed("status", finished[0])
+
+
+def test_renamed_and_with_its_images_moved_nothing_is_lost_or_scored_again(finished, moved_images):
+    before = errors(finished[0])
+    renamed = finished[0].rename(finished[0].with_name("renamed"))
+    try:
+        assert "Scoring" not in succeed("eval", f"run={renamed}")
+        assert errors(renamed) == before
+    finally:
+        renamed.rename(finished[0])
+
+
+def test_the_scores_on_a_deleted_pack_are_kept(finished, tmp_path):
+    pack = (finished[0] / "data/pack").rename(tmp_path / "pack")
+    try:
+        study = StagedStudy.open(finished[0])
+        ranks = Ranks(torch.device("cpu"))
+        (row,) = score_rows([study.scoring("seven_models").request(ranks)], ranks, paired=True)
+        assert {result.places[0] for result in row.results} == {str(finished[0] / "data/pack")}
+        assert study.state("data") == "finished"
+    finally:
+        pack.rename(finished[0] / "data/pack")
+
+
+def test_ten_crops_of_moved_images_are_scored_as_the_message_advises(
+    finished, moved_images, tmp_path
+):
+    copy = shutil.copytree(finished[0], tmp_path / "study")
+    for file in copy.glob("forest/*/eval/results/*10crop*"):
+        file.unlink()
+    before = (copy / "eval/report.json").read_bytes()
+    assert "data.val_root" in refusal("eval", f"run={copy}")
+    assert (copy / "eval/report.json").read_bytes() == before
+    crops = StagedStudy.of([f"run_dir={copy}", f"data.root={moved_images}"]).scoring("ten_crops")
+    assert crops.settings.data["val_root"] == str(moved_images)
+    succeed("eval", f"run={copy}", f"data.val_root={moved_images}")
+    assert errors(copy) == errors(finished[0])
 
 
 def test_a_pack_serves_another_forest_and_a_flip_but_not_another_size(finished, tmp_path):

@@ -14,6 +14,7 @@ from tests.helpers import (
     ON_VECTORS,
     checkpoints,
     drawn_figures,
+    metrics,
     refusal,
     succeed,
     vector_arrays,
@@ -40,9 +41,26 @@ def test_it_follows_a_run_before_its_first_checkpoint(settings, tmp_path, monkey
     assert {(each.state, each.last_step) for each in seen.values()} == {("running", 12)}
     assert [each.step for each in seen.values()] == [*seen]
     assert (seen[0].hours_left, seen[3].scores, seen[7].scores["step"]) == (None, {}, 4)
-    assert seen[7].hours_left > 0
     shown = succeed("status", run)
     assert "finished  12 of 12" in shown and "paper" not in shown
+
+
+def test_a_runs_speed_leaves_out_the_first_steps_of_each_start(settings, tmp_path):
+    """The log's speeds are made up: 1 sample a second after a start, and then 50."""
+    run = tmp_path / "run"
+    for last in (26, 40):
+        succeed("train", *settings, "train.epochs=100", f"train.max_steps={last}")
+    rows, wanted = metrics(run), Status.of(run).config.train.model_copy(update={"max_steps": None})
+
+    def seconds_left(step):
+        with (run / "metrics.jsonl").open("w") as log:
+            for row in rows[:step]:
+                speed = 50 if 20 < row["step"] <= 26 else 1
+                print(json.dumps(row | {"images_per_second": speed}), file=log)
+        hours = Status.of(run, wanted).hours_left
+        return hours and round(3600 * hours)
+
+    assert [seconds_left(step) for step in (5, 20, 26, 40)] == [None, None, 374, 360]
 
 
 def test_hours_add_up_over_starts_and_a_failure_and_warnings_are_shown(settings, tmp_path):
