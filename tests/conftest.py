@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,10 @@ os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORT
 os.environ["DNDFNET_OUTAGE_SECONDS"] = "0.2"
 # Freed memory is kept, since faulting it in again is slow.
 os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(256 << 20))
+# Under nohup the tests' processes would inherit an ignored signal. They do not inherit a handler.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 gc.set_threshold(50_000, 10, 1000)  # a worker holds millions of objects
 pytest.register_assert_rewrite("tests.helpers")
 

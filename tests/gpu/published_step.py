@@ -16,6 +16,7 @@ from dndfnet.forest.kernels import choice
 from dndfnet.forest.sharding import ClassShard
 from dndfnet.launch.settings import run_config
 from dndfnet.models.network import Network
+from dndfnet.models.response_norm import layer as response_norm
 from dndfnet.planning.memory import make_plan
 from dndfnet.planning.shapes import GIB
 from dndfnet.planning.sizing import sized_for
@@ -44,6 +45,7 @@ def published_step(gib, capability, ranks, *overrides, step=0, real_passes=None)
         _on_the_card(supports[len(pi)]) if step else None for pi in tables
     ]
     choice.objection_to_triton = lambda *_: None if capability >= choice.OLDEST_GPU else "too old"
+    response_norm.objection_after_a_trial = choice.objection_to_triton
     leaf_schedules.dealer = lambda labels, *_, **__: (
         lambda features: ClassShard(features.clone(), labels % own.stop, own, [own], None)
     )
