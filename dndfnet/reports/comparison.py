@@ -88,7 +88,7 @@ class Pair:
             defeats = []
             notes.append(
                 f"There is no verdict, as the runs of {ours.subject} and of {theirs.subject} had "
-                f"other {cautions.listing(self.unlike_inputs)}. Train both from the same."
+                f"different {cautions.listing(self.unlike_inputs)}. Train both from the same."
             )
         for loser, winner in defeats:
             lost, won = loser.tuning, winner.tuning

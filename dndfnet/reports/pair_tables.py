@@ -24,7 +24,9 @@ def gains(outline: Outline, report: Report) -> Table:
         undertrained = loser.label if record["undertrained"] else None
         difference = Estimate(gap.value, gap.low, gap.high)
         sides = f"{pair.ours.label} − {pair.theirs.label}" if pair.name else None
-        unlike = f"other {listing(record['unlike_inputs'])}" if record["unlike_inputs"] else None
+        unlike = (
+            f"different {listing(record['unlike_inputs'])}" if record["unlike_inputs"] else None
+        )
         doubts = undertrained, unlike
         rows.append([pair.label, sides, difference, pair.detectable, published, *doubts])
 

@@ -135,4 +135,4 @@ def errors(logs: Sequence[History], early: float, end: float, k: int, samples: i
     if last_fit > _MEMORISED * last:
         fit = f"does not near zero ({last_fit:.1f}% in the end)"
         return Finding(False, f"{clause} while the training error {fit}")
-    return Finding(falls, f"{clause} while the training error nears zero ({last_fit:.1f}%)")
+    return Finding(falls, f"{clause} while the training error ends far lower ({last_fit:.1f}%)")

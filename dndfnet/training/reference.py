@@ -3,9 +3,13 @@
 The paper's step is: draw a tree of each forest, fit its leaves to the batch, take the gradient of
 its log-loss, and update the splits and the network by SGD. forest/reference.py has one tree.
 
-A block marked OURS is a rule that we added, and acts only under the setting that it names. Skip
-them all and the rest is the paper's method, which is `experiment=literal`. ASSUMED marks a choice
-where the paper is silent. docs/method.md gives the reasons for both.
+A block marked OURS is a rule that we added, and acts only under the setting that it names.
+`experiment=paper` has them all, except catching up. Skip them all and the rest is the paper's
+method, which is `experiment=literal`. ASSUMED marks a choice where the paper is silent, such as the
+rate and the decay, which are lower under `literal`. docs/method.md gives the reasons for both.
+
+At full size there are three heads, a batch has 100,000 images, a split reads 500 features, and a
+fit has 20 iterations.
 
 Training never runs this file. The tests hold `TrainingStep` to it, which shares only the layers
 and the random numbers with it.
@@ -56,11 +60,12 @@ class ReferenceStep:
             features = [self.standardize(x) for x in features]
 
         # 3. Fit the drawn trees' leaves. ASSUMED: first, as in Algorithm 1, and without dropout.
+        # `literal` fits here, and `paper` after 5.
         if forest.fit_when == "before":
             for number, tree in enumerate(trees):
                 self.fit_leaves(tree, features[number], batch.labels, step)
 
-        # OURS, forest.catch_up_steps: a young tree's splits first take a few steps alone.
+        # OURS, forest.catch_up_steps, in no preset: a young tree's splits first take steps alone.
         if step / forest.trees < (forest.catch_up_turns or math.inf):
             for number, tree in enumerate(trees):
                 self.catch_up(tree, number, features[number].detach(), batch, step)
@@ -93,7 +98,7 @@ class ReferenceStep:
         network, train = self.network, self.config.train
         gradients = {w: w.grad for w in network.parameters() if w.grad is not None}
 
-        # ASSUMED, train.clip_norm: the whole gradient has at most this norm.
+        # ASSUMED, train.clip_norm: the whole gradient has at most this norm. `literal` has none.
         norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm()
         if train.clip_norm and norm > train.clip_norm:
             for gradient in gradients.values():

@@ -163,7 +163,12 @@ def test_the_callers_gpu_generators_are_put_back(monkeypatch):
         "manual_seed_all": lambda seed: seeds.__setitem__(slice(None), [seed, seed]),
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr("dndfnet.api.carry_out", lambda *_: not torch.cuda.manual_seed_all(0))
+
+    def train_and_seed(*_):
+        torch.cuda.manual_seed_all(0)
+        return "run", True
+
+    monkeypatch.setattr("dndfnet.api._train_on_ranks", train_and_seed)
     dndfnet.train("device=cuda")
     assert seeds == [5, 6]
 

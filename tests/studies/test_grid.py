@@ -125,8 +125,8 @@ def test_a_report_under_another_protocol_is_marked_and_replaces_none(sweep, tmp_
 
 def test_a_sweep_over_seeds_alone_names_no_winner(sweep, tmp_path):
     control = shutil.copytree(sweep.with_name("control"), tmp_path / "control")
-    shutil.copytree(control / "seed-5", control / "broken")
-    shutil.rmtree(control / "broken/checkpoints")
+    neither_weights_nor_results = shutil.ignore_patterns("checkpoints", "eval")
+    shutil.copytree(control / "seed-5", control / "broken", ignore=neither_weights_nor_results)
     succeed("eval", f"run={control}", f"baseline={sweep / 'head-softmax_seed-0'}", "names=[A,B]")
     found = report(control)
     assert "comparison of A with B" in found["verdict"] and "lowest" not in found["verdict"]

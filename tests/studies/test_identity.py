@@ -67,7 +67,7 @@ def repaint():
 
 def assert_no_verdict(found, cause):
     assert "settles nothing" in found["verdict"]
-    assert "There is no verdict" in cautions(found) and f"had other {cause}" in cautions(found)
+    assert "There is no verdict" in cautions(found) and f"had different {cause}" in cautions(found)
     assert not found["pairs"][0]["undertrained"]
 
 

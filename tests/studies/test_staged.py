@@ -83,7 +83,8 @@ def test_each_row_is_what_eval_gives_for_its_runs(finished, tmp_path):
     study, _ = finished
     rows = {row["name"]: row for row in report(study)["rows"]}
     published = [row["published"] for row in rows.values()]
-    assert published == [11.1, 10.02, None, None, 7.84, 7.08, None, None]  # three are not seven
+    # Three models are not seven.
+    assert published == [11.1, 10.02, None, None, 7.84, 7.84, 7.08, None, None]
     assert None not in errors(study).values()
     for name, runs, crops in [
         ("dNDF.NET, 10 crops", ["forest/0", "forest/1"], 10),
