@@ -1,55 +1,50 @@
-"""Draw the README's picture: each finished study's first difference, beside the paper's gain.
+"""Draw the README's picture: each seed's validation errors in a folder of `study=assumptions`.
 
-python -m benchmarks.headline 'MNIST=runs/mnist' 'Stored features=runs/controls_features'
+python -m benchmarks.headline runs/assumptions
 """
 
 import argparse
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.runs import REPOSITORY
 from dndfnet.errors import UserError
-from dndfnet.evaluation.published import BASELINE, FOREST
-from dndfnet.formats import read_stored
-from dndfnet.reports.style import COLOURS, styled
+from dndfnet.reports.style import COLOURS, add_legend, styled
+from dndfnet.runtime.metrics_log import read_metrics
+from dndfnet.runtime.run_dir import RunDir, runs_in
+
+STAGES = {"paper": "Our recipe", "softmax": "Softmax", "literal": "The paper as printed"}
 
 
-def relative_gap(study: Path) -> list[float]:
-    """The difference and the ends of its interval, in per cent of the control's error."""
-    report = read_stored("report", study / "eval/report.json", dict, "Run eval.py on it again.")
-    if not (report and report.get("pairs")):
-        raise UserError(f"{study} has no report with a difference. Give a finished study.")
-    gap, pair = report["gaps"][0], report["pairs"][0]
-    (control,) = (row for row in report["rows"] if row["name"] == pair["less"])
-    return [100 * gap[key] / control[report["decided_by"]] for key in ("value", "low", "high")]
-
-
-def draw(gaps: Mapping[str, list[float]], out: Path) -> None:
-    with styled(7.5) as figure:
-        figure.set_figheight(1.3 + 0.4 * len(gaps))
-        axes = figure.subplots()
-        axes.axvline(0, color="black", linewidth=0.8)
-        axes.plot(100 * (FOREST.error / BASELINE.error - 1), 0, "D", color=COLOURS[1], markersize=6)
-        for place, (value, low, high) in enumerate(gaps.values(), 1):
-            axes.plot([low, high], [place, place], color=COLOURS[0])
-            axes.plot(value, place, "o", color=COLOURS[0], markersize=6)
-        axes.set_yticks(range(len(gaps) + 1), ["Published, on ImageNet", *gaps])
-        axes.set_ylim(len(gaps) + 0.5, -0.5)
-        axes.xaxis.set_major_formatter("{x:+.0f}%")
-        axes.set_xlabel("The forest's error beside the softmax's (left is better)")
+def draw(study: Path, out: Path) -> None:
+    with styled(8) as figure:
+        panels = dict(zip((1, 5), figure.subplots(1, 2), strict=True))
+        for (stage, name), colour in zip(STAGES.items(), COLOURS, strict=False):
+            runs = runs_in(study / stage)
+            if not runs:
+                raise UserError(f"{study / stage} has no runs. Give a folder of study=assumptions.")
+            for run in runs:
+                rows = read_metrics(RunDir(run).metrics_file)
+                scored = [row for row in rows if "held_out_loss" in row]
+                steps = [row["step"] for row in scored]
+                for k, axes in panels.items():
+                    errors = [row[f"held_out_top{k}_error"] for row in scored]
+                    label = name if run == runs[0] else None
+                    axes.plot(steps, errors, color=colour, linewidth=1.2, gid=label)
+        for k, axes in panels.items():
+            axes.set(xlabel="Step", ylabel=f"Top-{k} validation error, %", xlim=(0, None))
+            axes.locator_params(axis="x", nbins=4)
+        add_legend(figure)
         figure.savefig(out, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.headline", description=__doc__)
-    parser.add_argument("studies", nargs="+", metavar="LABEL=FOLDER")
+    parser.add_argument("study", type=Path)
     parser.add_argument("--out", type=Path, default=REPOSITORY / "docs/headline.png")
     arguments = parser.parse_args()
-    named = (each.rpartition("=") for each in arguments.studies)
     try:
-        gaps = {label or folder: relative_gap(Path(folder)) for label, _, folder in named}
-        draw(gaps, arguments.out)
+        draw(arguments.study, arguments.out)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -31,6 +31,7 @@ THREE_STEPS = ["train.max_steps=3", "forest.split_inputs=500", "train.clip_norm=
 _SHOWN = ("time_share", "loss/", "gradient_norm", "crisp_by_level", "in_use_by_level")
 CASES = {  # training images, and overrides
     "share": (8334, [*ONE_STEP, "cluster=k40"]),
+    "literal": (8334, ["experiment=literal", "train.max_steps=1", "cluster=k40"]),
     "whole": (
         100_000,
         [*ONE_STEP, "data.image_size=32", "forest.depth=10", "train.micro_batch_size=250"],

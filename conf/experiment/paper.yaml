@@ -1,5 +1,5 @@
 # @package _global_
-# dNDF.NET. Each setting is published, in the paper [P], its supplement [S] or GoogLeNet [G],
+# Our recipe for dNDF.NET. Each setting is published, in the paper [P], its supplement [S] or GoogLeNet [G],
 # or assumed by us [A]. docs/method.md gives the reasons.
 experiment: paper
 head: forest # published [P]
@@ -19,7 +19,7 @@ network:
   star_links: true # published [P]
   side_layers: true # published [G]
   normalize_features: false # published [G]
-  standardize_features: true # assumed [A]; without it small forests collapse
+  standardize_features: true # assumed [A], a rule of ours: without it small forests collapse
   dropout: [0.7, 0.7, 0.4] # assumed [A], as in GoogLeNet
   loss_weights: [0.3, 0.3, 1.0] # assumed [A], as in GoogLeNet
   predict: mean # published [P]
@@ -31,14 +31,16 @@ forest:
   trees_per_step: one # published [P]; that it is one of each forest is assumed [A]
   leaf_schedule: batch # published [P]
   leaf_iterations: 20 # published [P]
-  fit_when: after # assumed [A]; a fit before the step teaches the backbone to memorise the batch
-  fit_from: last # assumed [A]; Algorithm 1 starts each fit from uniform leaves
-  scouts: 8 # assumed [A]; lets a tree train over only the nodes that each class needs
+  fit_when: after # assumed [A], a rule of ours: a fit before the step teaches the backbone to memorise the batch
+  fit_from: last # assumed [A], a rule of ours: Algorithm 1 starts each fit from uniform leaves
+  scouts: 8 # assumed [A], a rule of ours: lets a tree train over only the nodes that each class needs
+  fit_per_class: 50 # assumed [A], a rule of ours: it acts only on smaller batches
+  floor: 1.0e-4 # assumed [A]; keeps the loss finite
   initial_leaves: uniform # assumed [A], as in Algorithm 1
   init_scale: 0.3 # assumed [A]
   lr_multiplier: 3.0 # assumed [A]
-  level_gain: 2.0 # assumed [A]; under one rate the deep levels hardly move
-  max_norm: 2.0 # assumed [A]; unbounded splits harden, and the tree then gets worse for good
+  level_gain: 2.0 # assumed [A], a rule of ours: under one rate the deep levels hardly move
+  max_norm: 2.0 # assumed [A], a rule of ours: unbounded splits harden, and the tree then gets worse for good
 softmax: # for head=softmax, the matched control
   lr_multiplier: 1.0 # assumed [A]
   label_smoothing: 0.0 # assumed [A]
@@ -46,10 +48,10 @@ train:
   epochs: 1000 # published [S]
   batch_size: 100000 # published [S]
   micro_batch_size: 50 # assumed [A]; changes memory and speed, not the result
-  statistics_samples: 2000 # assumed [A]; the rest of a batch then needs only one pass
+  statistics_samples: 2000 # assumed [A], a rule of ours: the rest of a batch then needs only one pass
   optimizer: sgd # published [P]
   momentum: 0.9 # assumed [A]; published for the baseline only [S]
-  weight_decay: 2.0e-3 # assumed [A]; under less, a forest falls behind once it has memorised
+  weight_decay: 2.0e-3 # assumed [A]; chosen on a small copy of the run
   lr: 0.05 # assumed [A]
   decay_biases: false # published [G]
   warmup_share: 0.02 # assumed [A]
