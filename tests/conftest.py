@@ -48,6 +48,16 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(first)))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A message may name a file that is not in UTF-8, which a worker could not send back."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
+
+
 def pytest_collection_finish():
     gc.freeze()  # all that the imports have made
 
