@@ -195,6 +195,8 @@ def _score(task: Task, ranks: Ranks, ensemble: Ensemble | None) -> Result:
     samples = _features_or_images(images, network, config, settings, ranks)
     among = classes_among(images, settings)
     scores, use = score(network, config, samples, ranks, settings.crops, tap, among)
+    if task.stored:  # it was scored only for its ensemble, and other reports cite the stored one
+        return task.stored
     named = zip(scores.heads, network.heads, strict=True)
     forests = {name: head.trees for name, head in named if head.trees}
     result = Result(
