@@ -23,6 +23,7 @@ class Pixels:
     resizing: Resizing | None = None  # what has been done to them; None for nothing
     unreadable: dict[int, str] = field(default_factory=dict)
     origin: str | None = None  # the root of the files that they were decoded from
+    part: str | None = None  # the split that those files are in
 
     @property
     def shape(self) -> tuple[int, ...]:

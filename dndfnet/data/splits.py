@@ -54,14 +54,20 @@ def open_dataset(config: DataConfig, split: Split, classes: Sequence[str] | None
 
 
 def uncropped(images: Dataset, config: DataConfig) -> Dataset:
+    return as_files(images, config) if is_cropped(images) else images
+
+
+def as_files(images: Dataset, config: DataConfig) -> Dataset:
     """The same images in the files that their pack was made from, if those are still there."""
-    origin = images.pixels and images.pixels.origin
-    if not (origin and is_cropped(images) and Path(origin).exists()):
+    pixels = images.pixels
+    if not (pixels and pixels.origin and Path(pixels.origin).exists()):
         return images
     wanted = [(images.index.name(row), images.index.sizes[row]) for row in images.rows.tolist()]
-    sources = _sources_in(origin, "the pack's origin", config)
-    for part in sorted(sources, reverse=True):  # validation images first, as they are few
-        files = _open(sources[part], config.model_copy(update={"stage_dir": None}))
+    sources = _sources_in(pixels.origin, "the pack's origin", config)
+    for part, source in sources.items():
+        if part not in (pixels.part, "unsplit"):  # the other split may have files of these names
+            continue
+        files = _open(source, config.model_copy(update={"stage_dir": None}))
         index = files.index
         row_of = {(index.name(row), index.sizes[row]): row for row in files.rows.tolist()}
         if all(each in row_of for each in wanted):

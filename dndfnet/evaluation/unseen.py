@@ -6,7 +6,7 @@ import numpy as np
 
 from dndfnet.config.run import Config
 from dndfnet.data.contents import among, comparable, contents
-from dndfnet.data.splits import Dataset
+from dndfnet.data.splits import Dataset, as_files
 from dndfnet.errors import UserError
 from dndfnet.evaluation.published import benchmark_of
 from dndfnet.inference.origin import Origin, names_of, training_samples
@@ -27,7 +27,24 @@ def seen_among(images: Dataset, origin: Origin, config: Config) -> np.ndarray:
         theirs = names_of(training)
         namesakes = contents(training, cache, of=among(theirs, names[suspects]))
         suspects &= ~among(names, theirs) | among(read, namesakes)
-    return seen | suspects
+    return seen | suspects | _copies_in_another_form(images, read, origin, config)
+
+
+def _copies_in_another_form(
+    images: Dataset, read: np.ndarray, origin: Origin, config: Config
+) -> np.ndarray:
+    """A pack's pixels never equal a file's bytes, so both sides are read again in one form."""
+    data = config.data
+    in_another_form = (origin.contents != 0) & ~comparable(origin.contents, read.max())
+    training = training_samples(data, images.classes) if in_another_form.any() else None
+    if not training:
+        return np.zeros(len(images), bool)
+    trained_on = among(names_of(training), origin.names[in_another_form])
+    theirs = contents(training, data.cache_dir, of=trained_on)
+    if not comparable(theirs, read.max()).any():
+        theirs = contents(as_files(training, data), data.cache_dir, of=trained_on)
+        read = contents(as_files(images, data), data.cache_dir, of=read != 0)
+    return (read != 0) & among(read, theirs)
 
 
 def without_seen(images: Dataset, seen: np.ndarray, config: Config, split: str) -> Dataset:

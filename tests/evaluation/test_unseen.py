@@ -109,6 +109,23 @@ def test_images_are_seen_by_their_contents_and_not_by_a_shared_name(monkeypatch,
     assert dndfnet.evaluate(run)["images"] == 7
 
 
+@pytest.mark.parametrize(
+    ("trained_on", "scored_on"),
+    [
+        ("pack", "data.root=data"),
+        ("pack", "data.val_root=data/val"),
+        ("data", "data.root=pack"),
+        ("data", "data.val_root=pack"),
+    ],
+)
+def test_a_renamed_copy_is_left_out_between_files_and_their_pack(trained_on, scored_on):
+    root = write_bitmaps("data")
+    shutil.copy(root / "train/0/2.bmp", root / "val/0/renamed.bmp")
+    succeed("data", "pack", *ON_BITMAPS, "data.root=data", "out=pack")
+    run = dndfnet.train(*ON_BITMAPS, f"data.root={trained_on}")
+    assert dndfnet.evaluate(run, scored_on)["images"] == 8
+
+
 def test_a_run_goes_on_without_scores_once_its_validation_rows_are_all_training_rows():
     run = dndfnet.train(*PROBE, "train.max_steps=1", "run_dir=run")
     write_leaking(120)

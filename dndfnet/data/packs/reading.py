@@ -93,11 +93,12 @@ class PackedPart:
         array = self.checked_array()
         if stage_dir:
             array = self._staged(array, Path(stage_dir).expanduser())
+        record = self.record
         images = Dataset.whole(
             replace(index, folder=str(self.folder), layout="pack"),
-            Pixels(array, self.record.resizing, self.record.unreadable, self.record.origin),
+            Pixels(array, record.resizing, record.unreadable, record.origin, self.part),
         )
-        if images.fingerprint != self.record.fingerprint:
+        if images.fingerprint != record.fingerprint:
             raise _damaged(path, "it belongs to another pack")
         return images
 
