@@ -39,7 +39,7 @@ def train(*overrides: str) -> Path:
         config = wanted if isinstance(wanted, Config) else wanted.config
         with _in_our_torch_state(config.device), interrupt_as_stop() as stop:
             name_ignored_overrides(overrides, wanted)
-            folder, is_done = _train_on_ranks(wanted, overrides, stop)
+            folder, is_done = train_on_ranks(wanted, overrides, stop)
     if not is_done:
         raise KeyboardInterrupt(f"{folder} is saved, and the same call continues it.")
     return folder
@@ -73,28 +73,20 @@ def name_ignored_overrides(arguments: Sequence[str], wanted: "Config | Study") -
         name_ignored(arguments, [config for work in works for config in work.listed()])
 
 
-def carry_out(
-    wanted: "Config | Study",
-    command: Sequence[str],
-    stop: Event,
-    part: slice = slice(None),
-    stage: str | None = None,
-) -> bool:
-    """False if it was stopped. A Slurm job has a `part` of a study's runs, or of one `stage`'s."""
-    _, is_done = _train_on_ranks(wanted, command, stop, part, stage)
-    return is_done
-
-
 @unfailing_console()
-def _train_on_ranks(
+def train_on_ranks(
     wanted: "Config | Study",
     command: Sequence[str],
     stop: Event,
     part: slice = slice(None),
     stage: str | None = None,
+    prefers_tf32: bool = False,
 ) -> tuple[Path, bool]:
-    """Gives the first rank's folder, whose name may have the time in it, and whether it is done."""
-    from dndfnet.launch.running import say_how_to_score, train_and_evaluate
+    """Gives the first rank's folder, whose name may have the time in it, and whether it is done.
+
+    A Slurm job has a `part` of a study's runs, or of one `stage`'s.
+    """
+    from dndfnet.launch.running import in_tf32_if_possible, say_how_to_score, train_and_evaluate
     from dndfnet.runtime.distributed import join_ranks
 
     config = wanted if isinstance(wanted, Config) else wanted.config
@@ -104,6 +96,8 @@ def _train_on_ranks(
         if isinstance(wanted, Config):
             place = ranks.on_first(lambda: config.run_dir)
             config = config.model_copy(update={"run_dir": place})
+            if prefers_tf32:
+                config = in_tf32_if_possible(config, ranks)
             is_done = train_and_evaluate(config, ranks, stop)
             if is_done and not config.evaluate:
                 say_how_to_score(config.run_dir)

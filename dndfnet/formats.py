@@ -29,7 +29,7 @@ VERSIONS = {
     "run": 1,  # config.yaml, provenance.json and the rows of metrics.jsonl
     "identity": 1,
     "origin": 2,
-    "status": 1,
+    "status": 2,
     "outcome": 3,  # trial.json
     "results": 4,
     "record": 1,  # of a checkpoint that was scored
@@ -154,6 +154,11 @@ def _outcome_with_length(outcome: Stored, path: Path) -> Stored:
     return outcome | {"epochs": epochs, "is_whole": is_whole}
 
 
+def _status_with_idle_gpus(status: Stored, _path: Path) -> Stored:
+    """It counted only the GPUs that had a rank."""
+    return status | {"idle_gpu_hours": 0.0, "whole_node": None}
+
+
 def _sweep_with_max_steps(plan: Stored, path: Path) -> Stored:
     """Only its trials' settings say where they were cut short."""
     max_steps = None
@@ -248,6 +253,7 @@ def _scored_rows(run: Path) -> Iterator[Stored]:
 _UPGRADES: dict[tuple[str, int], Callable[[Stored, Path], Stored]] = {
     ("outcome", 1): _outcome_with_step,
     ("outcome", 2): _outcome_with_length,
+    ("status", 1): _status_with_idle_gpus,
     ("sweep", 2): _sweep_with_variants,
     ("sweep", 3): _sweep_with_max_steps,
     ("study", 1): _study_with_presets,

@@ -20,4 +20,4 @@ source "$(dirname "${script%%.sh *}")/common.sh" ||
 choose_settings "$@"
 in_batch_job || fail "Nothing was submitted: put sbatch before this command."
 lay_out_ranks || exit
-srun "${layout[@]}" "$python" "$checkout/train.py" --check "${settings[@]}"
+srun "${layout[@]}" "$python" "$checkout/train.py" --check --prefer-tf32 "${settings[@]}"

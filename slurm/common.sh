@@ -95,7 +95,9 @@ lay_out_ranks() {
     unset SLURM_{GPUS,GPUS_PER_TASK,GPU_BIND,TRES_BIND,NTASKS_PER_GPU,CPUS_PER_GPU}
     layout=(--nodes="$nodes" --export=ALL --cpu-bind=none)
     if ((${SLURM_GPUS_ON_NODE:-0})); then
-        # Ask a step: under --exclusive this script sees more GPUs than the ranks will.
+        # On a node that is allocated whole, this script sees all its GPUs, and the site charges
+        # for them all. A step sees only those that the ranks get.
+        export DNDFNET_ALLOCATED_GPUS_A_NODE=$SLURM_GPUS_ON_NODE
         gpus=$(srun "${layout[@]}" --ntasks="$ranks" printenv SLURM_GPUS_ON_NODE) || return
         gpus=$(sort -u <<<"$gpus")
         [[ $gpus =~ ^[1-9][0-9]*$ ]] ||

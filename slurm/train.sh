@@ -20,4 +20,4 @@ script=$0
 source "$(dirname "${script%%.sh *}")/common.sh" ||
     { echo "error: Submit this script by its path in the checkout's slurm/." >&2 && exit 1; }
 
-train "$@"
+train --prefer-tf32 "$@"

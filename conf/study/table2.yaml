@@ -127,10 +127,12 @@ differences: # one row's error less another's. The first that is known gives the
   Batch and schedule: ["Control, last head", GoogLeNet★]
   All three together: [dNDF.NET, GoogLeNet★]
 
-# From the largest down: what the plan offers if the budget buys no verdict. Fewer classes come
-# before fewer epochs, since they leave a tree its 1,300 turns. The network shrinks with them.
+# From the largest down: what the plan offers if the budget buys no verdict. Whatever keeps all
+# the classes comes first. Fewer classes come before fewer epochs, since they leave a tree its 1,300
+# turns. The network shrinks with them.
 smaller:
   - stages.forest.seeds=[0,1] stages.control.seeds=[0,1]
+  - stages.forest.seeds=[0,1] stages.control.seeds=[0,1] precision=bfloat16
   - >-
     data.first_classes=500 train.batch_size=50000 forest.depth=14
     backbone.width=0.7 forest.split_inputs=350

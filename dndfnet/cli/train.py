@@ -20,6 +20,7 @@ finetune, letter and mnist.
                of its lists, as in head=forest forest.depth=6,8
   --part=I/N   with --multirun, take only every N-th combination, starting at number I from 0
   --stage=NAME only this stage of a study that has begun, as slurm/reproduce.sh's jobs do
+  --prefer-tf32      a new run uses TF32 if its GPUs have it, as slurm/train.sh's does
   --config-dir DIR   also look in DIR/experiment/ and DIR/study/
 """
 
@@ -35,7 +36,7 @@ from dndfnet import api
 from dndfnet.cli.command import STOPPED, run_command
 from dndfnet.config.run import Config
 from dndfnet.errors import UserError
-from dndfnet.launch.settings import MULTIRUN
+from dndfnet.launch.settings import MULTIRUN, chooses_a_precision
 from dndfnet.runtime.signals import listen_for_stop
 
 
@@ -59,20 +60,27 @@ def _work(arguments: Sequence[str]) -> int:
     wanted = api.compose([*overrides, "--multirun"] if "--part" in values else overrides)
     if stage and (isinstance(wanted, Config) or stage not in wanted.file.stages):
         raise UserError(f"Give the run_dir of a study that has begun and has a stage {stage}.")
-    if set(flags) <= {"--check"}:  # the jobs of an array would all repeat it
+    if set(flags) <= {"--check", "--prefer-tf32"}:  # the jobs of an array would all repeat it
         api.name_ignored_overrides(arguments, wanted)
+    prefers_tf32 = (
+        "--prefer-tf32" in flags
+        and isinstance(wanted, Config)
+        and not chooses_a_precision(overrides)
+    )
     if "--cfg" in flags:
         settings = [config.model_dump(mode="json") for config in _runs(wanted)[part]]
         yaml.safe_dump_all(settings, sys.stdout, sort_keys=False, allow_unicode=True)
     elif "--check" in flags:
+        from dndfnet.launch.running import in_tf32_if_possible
         from dndfnet.runtime.distributed import join_ranks
         from dndfnet.training.check import check
 
         for config in _runs(wanted)[part][:1]:
             with join_ranks(config.device, config.cluster.timeout_minutes, arguments) as ranks:
-                check(config, ranks, stop)
-    elif not api.carry_out(wanted, arguments, stop, part, stage):
-        return STOPPED
+                check(in_tf32_if_possible(config, ranks) if prefers_tf32 else config, ranks, stop)
+    else:
+        _, is_done = api.train_on_ranks(wanted, arguments, stop, part, stage, prefers_tf32)
+        return 0 if is_done else STOPPED
     return 0
 
 
@@ -89,6 +97,6 @@ def _part(flags: Sequence[str]) -> slice:
     for flag in flags:
         if match := re.fullmatch(r"--part=(\d+)/([1-9]\d*)", flag):
             part = slice(int(match[1]), None, int(match[2]))
-        elif flag not in ("--cfg", "--check") and not flag.startswith("--stage="):
+        elif flag not in ("--cfg", "--check", "--prefer-tf32") and not flag.startswith("--stage="):
             raise UserError(f"There is no option {flag}. Settings are given as key=value.")
     return part

@@ -86,6 +86,9 @@ class StudyConfig(Settings):
     gpus: PositiveInt | None = setting(
         None, "The GPUs of each job that has use for several. By default the study's file decides."
     )
+    gpus_at_once: PositiveInt | None = setting(
+        None, "The most GPUs that all the jobs of a study use at one time.", le=100_000
+    )
     gpus_per_node: PositiveInt = setting(1, "The most GPUs that a job asks for on one node.")
     gpu_type: str | None = setting(
         None, "Slurm's name for the GPUs, such as the a100 in --gpus-per-node=a100:4."

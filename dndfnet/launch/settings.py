@@ -132,6 +132,11 @@ def run_values(overrides: Sequence[Override], *further: Layer) -> dict[str, Any]
     return values
 
 
+def chooses_a_precision(arguments: Sequence[str]) -> bool:
+    """Whether the user has written one, or named a cluster's preset, which has its own."""
+    return bool({"precision", "cluster"} & layers(parse(arguments, PATH_KEYS)).given_keys())
+
+
 def name_ignored(arguments: Sequence[str], configs: Sequence[Config]) -> None:
     """The command's overrides that have no effect on any of these runs."""
     ignored = set.intersection(*(config.ignored_keys() for config in configs))
@@ -188,6 +193,8 @@ def with_inherited(values: dict[str, Any], overrides: Sequence[Override]) -> Con
 def _name_what_it_keeps(config: Config, kept: dict[str, Any]) -> None:
     settings = Identity(config).settings
     acting = [key for key in kept if key in settings]
+    if kept.get("precision") == "tf32":  # which no experiment has, so it came from the GPU
+        acting = [key for key in acting if key != "precision"]
     if config.backbone.inputs:  # vectors have no backbone, whatever the experiment says
         acting = [key for key in acting if not key.startswith("backbone.")]
     if acting:

@@ -31,6 +31,9 @@ from dndfnet.planning.timing import (
 from dndfnet.runtime.device import NO_NCCL, OLDEST_FOR_NCCL, choose_device, prepare
 from dndfnet.runtime.distributed import Ranks
 
+COMPILING_IS_NOT_COUNTED = (
+    "The hours count no gain from backbone.compile. slurm/check.sh can measure it."
+)
 _STEPS_OF_A_TRIAL, _MICRO_BATCHES_OF_A_TRIAL = 6, 20
 _OLDEST_FOR_TORCH, _OLDEST_FOR_CUDA_13 = (5, 0), (7, 5)
 
@@ -142,6 +145,10 @@ class Forecast:
         yield "Time", f"{hours}: an estimate{packed} from its data sheet, not a measurement"
         fixed = " to ".join(f"{1000 * each:,.0f}" for each in fixed_seconds(plan.shapes))
         yield "", f"It allows {fixed} ms a step for launching kernels, on any card."
+        if card.tf32 and plan.config.precision == "float32":
+            yield "", "That is in float32. Add precision=tf32, which slurm/train.sh would use here."
+        if plan.config.backbone.compile:
+            yield "", COMPILING_IS_NOT_COUNTED
         file_bytes = self.file_bytes if self.has_data else IMAGENET_FILE_BYTES
         unpacked = self._loading_hours(file_bytes) if file_bytes else 0
         if 3600 * unpacked > self._whole_steps() * step_seconds(plan.shapes, card)[0]:

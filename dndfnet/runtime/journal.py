@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, Self
 from dndfnet.errors import Outage, UserError
 from dndfnet.files import as_json, encoded, replacing
 from dndfnet.formats import stamp, upgraded
+
+log = logging.getLogger(__name__)
 
 JOURNAL = "status.json"
 SECONDS_BETWEEN_BEATS = 30
@@ -34,6 +37,9 @@ class Journal(logging.Handler):
     def __init__(self, folder: Path, gpus: int) -> None:
         super().__init__(logging.WARNING)
         self._folder, self._gpus, self._entered = folder, gpus, time.monotonic()
+        self._gpus_a_node = int(os.environ.get("DNDFNET_ALLOCATED_GPUS_A_NODE") or 0)
+        allocated = self._gpus_a_node * int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
+        self._idle_gpus = max(allocated - gpus, 0)
         self._stored: dict[str, Any] = {}
         self._warnings: list[str] = []
         self._ended, self._heart = Event(), Thread(target=self._beat, daemon=True)
@@ -43,7 +49,15 @@ class Journal(logging.Handler):
         return self
 
     def begin(self, **facts: Any) -> None:
-        self._stored = {"gpu_hours": 0.0, "warnings": []} | read_journal(self._folder) | facts
+        empty = {"gpu_hours": 0.0, "idle_gpu_hours": 0.0, "warnings": []}
+        self._stored = empty | read_journal(self._folder) | facts
+        if self._idle_gpus:
+            log.warning(
+                f"Slurm allocated {self._gpus + self._idle_gpus} GPUs to this job, which uses "
+                f"{self._gpus}. All of them count as spent. To fill the nodes, give sbatch "
+                f"--gpus-per-node={self._gpus_a_node}, or a study "
+                f"study.gpus_per_node={self._gpus_a_node}."
+            )
         self._write("running")
         self._heart.start()
 
@@ -63,7 +77,7 @@ class Journal(logging.Handler):
             self._write("running")
 
     def _write(self, state: str, error: str = "") -> None:
-        hours = self._gpus * (time.monotonic() - self._entered) / 3600
+        hours = (time.monotonic() - self._entered) / 3600
         warnings = [*dict.fromkeys([*self._stored["warnings"], *self._warnings])]
         content = self._stored | {
             **stamp("status"),
@@ -71,7 +85,9 @@ class Journal(logging.Handler):
             "error": error,
             "time": time.time(),
             "gpus": self._gpus,
-            "gpu_hours": self._stored["gpu_hours"] + hours,
+            "gpu_hours": self._stored["gpu_hours"] + hours * (self._gpus + self._idle_gpus),
+            "idle_gpu_hours": self._stored["idle_gpu_hours"] + hours * self._idle_gpus,
+            "whole_node": self._gpus_a_node if self._idle_gpus else None,
             "warnings": warnings[-_MOST_WARNINGS:],
         }
         # No run may fail for this file's sake.

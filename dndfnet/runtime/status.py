@@ -38,6 +38,7 @@ class Status:
     hours_left: float | None  # at its recent speed, once it has one
     gpus: int
     gpu_hours: float | None  # spent, over all starts; the first releases did not count them
+    idle_gpu_hours: float  # those of them that were allocated to no rank
     scores: dict[str, Any]  # the last row of the log that has held-out errors
     warnings: list[str]
 
@@ -76,6 +77,7 @@ class Status:
             hours_left=hours_left,
             gpus=journal.get("gpus", 1),
             gpu_hours=journal.get("gpu_hours"),
+            idle_gpu_hours=journal.get("idle_gpu_hours", 0.0),
             scores=next((row for row in reversed(rows) if "held_out_loss" in row), {}),
             warnings=[*filter(None, [*journal.get("warnings", ()), journal.get("error")])],
         )

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from dndfnet.config.run import Config
 from dndfnet.runtime.run_dir import RunDir
 from dndfnet.runtime.status import Status
+from dndfnet.studies.schedule import jobs_in_turn, longest_chain, waits_for_gpus
 from dndfnet.studies.study import Planned, Study, names_of
 
 
@@ -64,6 +65,7 @@ class Budget:
     ) -> None:
         self.study, self.ranks, self._estimate = study, ranks, estimate
         self.left = (study.settings.gpu_hours or math.inf) - study.spent()
+        self._whole_node = None if ranks else study.gpus_of_a_whole_node()
         planned = {name: study.work(name).planned() for name in only or study.file.in_order()}
         self.ended = {*filter(study.has_ended, planned)}
         self._still_needed: dict[Path, float] = {}  # GPU-hours, of each run that has a speed
@@ -86,7 +88,8 @@ class Budget:
         elif status.hours_left is not None and status.gpu_hours:
             left = self._still_needed[run.folder] = status.gpus * status.hours_left
             estimated = self.gpus(name) * self._estimate(name, run.config).middle
-            self._speeds[_kind(run.config)].append((status.gpu_hours + left, estimated))
+            used = status.gpu_hours - status.idle_gpu_hours
+            self._speeds[_kind(run.config)].append((used + left, estimated))
 
     def _hours(self, name: str, run: Planned) -> Cost:
         cost, gpus, speeds = self._estimate(name, run.config), self.gpus(name), self._speeds
@@ -108,7 +111,18 @@ class Budget:
         return own and (self.ranks or own)
 
     def gpu_hours(self, *names: str) -> Cost:
-        return Cost.total(self.hours[name].times(self.gpus(name)) for name in names)
+        return Cost.total(self.hours[name].times(self._allocated(name)) for name in names)
+
+    def _allocated(self, name: str) -> int:
+        """The GPUs that a job is charged for. A site that allocates whole nodes charges for all."""
+        gpus = self.gpus(name)
+        nodes = math.ceil(gpus / self.study.settings.gpus_per_node)
+        return max(gpus, nodes * (self._whole_node or 0))
+
+    def hours_of_a_job(self, end: str) -> dict[str, float]:
+        """For each stage, by its `least`, `middle` or `most` hours."""
+        stages = self.study.file.stages
+        return {name: getattr(cost, end) / stages[name].jobs for name, cost in self.hours.items()}
 
     def purchases(self) -> list[list[str]]:
         """In the order of payment. The verdict's stages go together, with all that they need."""
@@ -146,24 +160,16 @@ class Budget:
         )
 
     def wall_clock(self, names: Iterable[str] | None = None) -> Cost:
-        """Without waiting in a queue: the longest chain of stages, or on `ranks` their sum."""
-        chosen, stages = {*(self.hours if names is None else names)}, self.study.file.stages
+        """Without waiting in a queue: the longest chain of jobs, or on `ranks` the stages' sum."""
+        study, chosen = self.study, {*(self.hours if names is None else names)}
         if self.ranks:
             return Cost.total(self.hours[name] for name in chosen)
-        ends: dict[str, Cost] = {}
-        for name, hours in self.hours.items():
-            start = _latest(ends[need] for need in self.study.needs(name) if need in ends)
-            length = hours.times(1 / stages[name].jobs) if name in chosen else Cost()
-            ends[name] = Cost.total([start, length])
-        return _latest(ends.values())
-
-
-def _latest(ends: Iterable[Cost]) -> Cost:
-    ends = list(ends)
-    return Cost(
-        least=max((end.least for end in ends), default=0),
-        most=max((end.most for end in ends), default=0),
-    )
+        tasks = {name: range(study.file.stages[name].jobs) for name in chosen - self.ended}
+        waits = waits_for_gpus(study, jobs_in_turn(study, tasks), self.hours_of_a_job("middle"))
+        return Cost(
+            least=longest_chain(study, waits, self.hours_of_a_job("least")),
+            most=longest_chain(study, waits, self.hours_of_a_job("most")),
+        )
 
 
 def _kind(config: Config) -> tuple[str, str]:

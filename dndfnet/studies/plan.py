@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dndfnet.config.cards import CARDS, Card
 from dndfnet.config.run import Config, differences
-from dndfnet.planning.forecast import Forecast
+from dndfnet.planning.forecast import COMPILING_IS_NOT_COUNTED, Forecast
 from dndfnet.planning.shapes import GIB
 from dndfnet.planning.timing import IMAGENET_FILE_BYTES, loading_rate, scoring_seconds
 from dndfnet.reports.cautions import listing
@@ -59,7 +59,7 @@ class Planner:
         return Budget(self.study, self._estimate, self.ranks)
 
     def resources(self, name: str, budget: Budget) -> Resources:
-        hours = budget.hours[name].most / self.study.file.stages[name].jobs
+        hours = budget.hours_of_a_job("most")[name]
         workers = self.study.configs(name)[0].data.workers
         return Resources.of(self.study, self.study.gpus(name), workers, hours)
 
@@ -95,6 +95,9 @@ class Planner:
         parts = [self._hours(budget).text(), self._basis(budget)]
         if has_stages and not self.ranks:
             parts = [self._jobs(budget).text(), *self._about_the_jobs(), "", *parts]
+        configs = [study.configs(name)[0] for name in budget.hours]
+        if not budget.is_measured and any(config.backbone.compile for config in configs):
+            parts.append(COMPILING_IS_NOT_COUNTED)
         part = (
             "the stages that it pays for take" if 0 < len(paid) < len(budget.hours) else "it takes"
         )
@@ -168,9 +171,8 @@ class Planner:
     def _what_buys_a_verdict(self, budget: Budget) -> str:
         study, names = self.study, self.study.file.verdicts_stages
         needed, limit = budget.gpu_hours(*names), study.settings.gpu_hours
-        pair = " and ".join(study.file.pair)
-        needs = f"{pair}, with what they wait for, need {needed.spelt()} GPU-hours"
-        needs = f"the stages {needs}; {spelt(max(budget.left, 0))} are left."
+        left = spelt(max(budget.left, 0))
+        needs = f"the stages {listing(names)} need {needed.spelt()} GPU-hours; {left} are left."
         if needed.most <= budget.left:
             return f"The budget buys the verdict: {needs}"
         if needed.least <= budget.left:
@@ -189,7 +191,9 @@ class Planner:
         nowhere, versions = Path(gettempdir(), "dndfnet-unbegun"), {}
         for words in study.file.smaller:
             version = study.with_overrides(split(words), nowhere)
-            if version.overrides.items() >= study.overrides.items():  # it undoes none of them
+            undoes_no_override = version.overrides.items() >= study.overrides.items()
+            has_the_precision = getattr(self.card, version.overrides.get("precision", "float32"))
+            if undoes_no_override and has_the_precision:
                 versions[join(split(words))] = version
 
         @cache
@@ -202,13 +206,15 @@ class Planner:
         place = bisect_left(listed, True, key=lambda words: needed(words).most <= hours)
         if place == len(listed):
             return f"The smallest version needs {needed(listed[-1]).spelt()}." if listed else ""
-        changed = any(map(versions[listed[place]].changes, study.file.pair))
-        return (
-            "Of the study's smaller versions, the largest that is sure to fit needs "
-            f"{needed(listed[place]).spelt()}"
-            f"{', and is not comparable with the paper' * changed}. For it, add these overrides"
-            f"{', with a new run_dir' * bool(study.spent())}:\n  {listed[place]}"
-        )
+        offered = listed[place]
+        text = "Of the study's smaller versions, the largest that is sure to fit needs "
+        text += needed(offered).spelt()
+        if any(map(versions[offered].changes, study.file.pair)):
+            text += ", and is not comparable with the paper"
+        text += ". For it, add these overrides"
+        if study.spent():
+            text += ", with a new run_dir"
+        return f"{text}:\n  {offered}"
 
     def _forecast(self, name: str, config: Config) -> Forecast:
         study = self.study

@@ -18,7 +18,7 @@ from dndfnet.runtime.identity import Identity
 from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.runtime.run_state import require_unchanged_inputs, trained_identity
 from dndfnet.studies.plan import Planner
-from dndfnet.studies.race import rivals
+from dndfnet.studies.schedule import in_groups
 from dndfnet.studies.steps import counted_in
 from dndfnet.studies.study import WHOLE, Study, names_of
 
@@ -47,7 +47,7 @@ def run_study(study: Study, ranks: Ranks, stop: Event, part: slice = WHOLE) -> b
     planner = Planner(study, ranks.size, ranks.device.type == "cpu")
     ranks.on_first(partial(begin, study, planner))
     failures = []
-    for group in _in_groups(study):
+    for group in in_groups(study):
         turns = {name: StageRunner(study, name, planner, ranks, stop).turns(part) for name in group}
         while turns:
             name = ranks.on_first(partial(_furthest_behind, study, [*turns]))
@@ -81,16 +81,6 @@ def run_study(study: Study, ranks: Ranks, stop: Event, part: slice = WHOLE) -> b
     if failures:
         raise UserError("\n".join(failures))
     return True
-
-
-def _in_groups(study: Study) -> list[list[str]]:
-    """The stages in order. The verdict's two take turns, so that they train seed by seed."""
-    order, pair = study.file.in_order(), rivals(study)
-    if not pair:
-        return [[name] for name in order]
-    needed = study.file.verdicts_stages
-    before = [[name] for name in needed if name not in pair]
-    return [*before, pair, *([name] for name in order if name not in needed)]
 
 
 def _furthest_behind(study: Study, names: list[str]) -> str:

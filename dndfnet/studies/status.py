@@ -104,7 +104,7 @@ def _hours_left(study: Study, name: str, runs: Sequence[Status]) -> float | None
     budget = Budget(study, lambda _name, _config: Cost(1.0, 1.0), only=[name])
     if not budget.is_measured:
         return None
-    return budget.gpu_hours(name).least / max(run.gpus for run in runs)
+    return budget.hours[name].least * budget.gpus(name) / max(run.gpus for run in runs)
 
 
 def _remarks_on_runs(runs: Sequence[Status], within: Path) -> Iterator[str]:

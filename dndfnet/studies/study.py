@@ -189,13 +189,22 @@ class Study(ABC):
 
     def gpus(self, name: str) -> int:
         """Of one job, on whole nodes. A stage that has use for several takes all that it may."""
-        wanted, most = self.file.stages[name].gpus, self.settings.gpus
-        a_node = self.settings.gpus_per_node
-        if wanted <= 1:
-            return wanted
-        if most:
-            return most if most <= a_node else most // a_node * a_node
-        return wanted if wanted <= a_node else math.ceil(wanted / a_node) * a_node
+        gpus, a_node = self.file.stages[name].gpus, self.settings.gpus_per_node
+        if gpus <= 1:
+            return gpus
+        if self.settings.gpus:
+            gpus = self.settings.gpus
+        elif gpus > a_node:
+            gpus = math.ceil(gpus / a_node) * a_node
+        gpus = min(gpus, self.settings.gpus_at_once or gpus)
+        return gpus if gpus <= a_node else gpus // a_node * a_node
+
+    def gpus_of_a_whole_node(self) -> int | None:
+        """How many Slurm allocated on each node of the latest job, if that used fewer."""
+        journals = [journal for journal in self._journals("*") if journal["gpus"]]
+        if not journals:
+            return None
+        return max(journals, key=lambda journal: journal["time"])["whole_node"]
 
     def note(self, name: str) -> Path:
         """It says why the stage last failed, or was not paid for."""

@@ -10,14 +10,16 @@ import re
 import shlex
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dndfnet.errors import UserError
 from dndfnet.files import locked
+from dndfnet.studies.budget import Budget
 from dndfnet.studies.fair import FairSweep
 from dndfnet.studies.plan import Planner, Resources
 from dndfnet.studies.runner import begin
+from dndfnet.studies.schedule import Job, jobs_in_turn, waits_for_gpus
 from dndfnet.studies.staged import StagedStudy
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ _NOT_INHERITED = re.compile(
 _SET_BY_A_JOB = "TMPDIR", "OMP_NUM_THREADS", "MASTER_ADDR", "MASTER_PORT", "TORCHINDUCTOR_CACHE_DIR"
 
 
-class _Job(NamedTuple):
+class _Queued(NamedTuple):
     id: str
     task: int
     state: str
@@ -61,19 +63,29 @@ def submit(
     (study.folder / "logs").mkdir(exist_ok=True)
     with locked(study.folder / "logs" / ".lock"):
         queue = _Queue(study, flags, environment)
-        for name in study.file.in_order():
-            stage = study.file.stages[name]
-            if obstacle := study.obstacle(name):
-                raise UserError(obstacle)
-            if name in budget.paid().keys() - budget.ended:
-                script = [f"{scripts}/stage.sh", str(study.folder), name, str(stage.jobs)]
-                waits = ["afterok", *study.needs(name)]
-                queue.ensure(
-                    name, _tasks(study, name), waits, planner.resources(name, budget), script
-                )
+        if obstacle := next(filter(None, map(study.obstacle, study.file.in_order())), None):
+            raise UserError(obstacle)
+        for name, tasks, earlier in _submissions(study, budget):
+            jobs = study.file.stages[name].jobs
+            script = [f"{scripts}/stage.sh", str(study.folder), name, str(jobs)]
+            waits = ["afterok", *study.needs(name)]
+            queue.ensure(name, tasks, waits, planner.resources(name, budget), script, earlier)
         script = [f"{scripts}/stage.sh", str(study.folder), _REPORT, study.config.device]
         queue.ensure(_REPORT, [0], ["afterany", *study.file.stages], Resources.of(study, 1), script)
     log.info(f"\nTo see how it goes: dndfnet-status {shlex.quote(str(study.folder))}")
+
+
+def _submissions(study: StagedStudy, budget: Budget) -> Iterator[tuple[str, list[int], list[Job]]]:
+    """For each call of sbatch: a stage, its tasks, and the jobs whose GPUs they take over."""
+    wanted = budget.paid().keys() - budget.ended
+    tasks = {name: _tasks(study, name) for name in study.file.in_order() if name in wanted}
+    if not study.settings.gpus_at_once:
+        for name, of_the_stage in tasks.items():
+            yield name, of_the_stage, []
+        return
+    waits = waits_for_gpus(study, jobs_in_turn(study, tasks), budget.hours_of_a_job("middle"))
+    for job, earlier in waits.items():
+        yield job.stage, [job.task], earlier
 
 
 def _tasks(study: StagedStudy, name: str) -> list[int]:
@@ -107,18 +119,26 @@ class _Queue:
         self._tag = hashlib.sha256(os.fsencode(study.folder.resolve())).hexdigest()[:8]
         self._renewed: set[str] = set()
         self._jobs = self._listed()
+        self._found = {job for jobs in self._jobs.values() for job in jobs}
 
     def ensure(
-        self, name: str, tasks: list[int], waits: list[str], size: Resources, script: list[str]
+        self,
+        name: str,
+        tasks: list[int],
+        waits: list[str],
+        size: Resources,
+        script: list[str],
+        earlier: Sequence[Job] = (),
     ) -> None:
-        """`waits` has the kind of dependency, and then the stages."""
+        """`waits` has the kind of dependency, and then the stages. `earlier` jobs need only end."""
         how, *needs = waits
         jobs = self._jobs[name]
-        if self._renewed & {*needs} and (stale := [j for j in jobs if j.state == "PENDING"]):
+        stale = [job for job in jobs if job.state == "PENDING" and job in self._found]
+        if stale and self._renewed & {*needs}:
             self._slurm("scancel", *(job.id for job in stale))  # they wait for jobs that have gone
             jobs[:] = [job for job in jobs if job not in stale]
         if not (missing := sorted({*tasks} - {job.task for job in jobs})):
-            log.info(f"{name} is in the queue already.")
+            log.info(f"{self._named(name, tasks)} is in the queue already.")
             return
         stage = self._study.file.stages.get(name)
         is_an_array = bool(stage and stage.jobs > 1)
@@ -127,8 +147,11 @@ class _Queue:
         ours.append(f"--output={logs}/{name}-{'%A_%a' if is_an_array else '%j'}.out")
         if is_an_array:
             ours.append(f"--array={','.join(map(str, missing))}")
-        if before := [job.id for each in needs for job in self._jobs[each]]:
-            ours.append(f"--dependency={':'.join([how, *before])}")
+        dependencies = [(how, [job.id for each in needs for job in self._jobs[each]])]
+        if stage and size.gpus_a_node:
+            dependencies.append(("afterany", self._holding_gpus(earlier)))
+        if spelt := [":".join([kind, *numbers]) for kind, numbers in dependencies if numbers]:
+            ours.append(f"--dependency={','.join(spelt)}")
         given = [*self._flags, *shlex.split(stage.sbatch if stage else "")]
         if not size.gpus_a_node:  # Slurm refuses these without a GPU
             given = [flag for flag in given if "-per-gpu" not in flag]
@@ -140,10 +163,26 @@ class _Queue:
                 raise
             hint = f"It asks for no GPU; stages.{name}.sbatch=--partition=NAME sends it elsewhere."
             raise UserError(f"The stage {name} was refused. {hint}\n{error}") from error
-        jobs += [_Job(f"{number}_{n}" if is_an_array else number, n, "PENDING") for n in missing]
+        jobs += [_Queued(f"{number}_{n}" if is_an_array else number, n, "PENDING") for n in missing]
         self._renewed.add(name)
         self._study.note(name).unlink(missing_ok=True)
-        log.info(f"{name} is submitted as job {number}.")
+        log.info(f"{self._named(name, tasks)} is submitted as job {number}.")
+
+    def _named(self, name: str, tasks: list[int]) -> str:
+        stage = self._study.file.stages.get(name)
+        is_a_part = stage and stage.jobs > 1 and len(tasks) == 1
+        return f"Job {tasks[0]} of {name}" if is_a_part else name
+
+    def _holding_gpus(self, earlier: Sequence[Job]) -> list[str]:
+        """Those jobs, and any that were queued before, since they follow another schedule."""
+        if not self._study.settings.gpus_at_once:
+            return []
+        return [
+            job.id
+            for name in self._study.file.stages
+            for job in self._jobs[name]
+            if job in self._found or Job(name, job.task) in earlier
+        ]
 
     def _sizes(self, size: Resources, given: Sequence[str]) -> list[str]:
         """stage.sh asks for nothing itself, so these are all of a job's resources."""
@@ -164,7 +203,7 @@ class _Queue:
                 sizes.append(flag)
         return sizes
 
-    def _listed(self) -> dict[str, list[_Job]]:
+    def _listed(self) -> dict[str, list[_Queued]]:
         """A job that is ending may be cancelled or about to come back, so it is waited for."""
         names = [*self._study.file.stages, _REPORT]
         ours = f"--name={','.join(f'{name}.{self._tag}' for name in names)}"
@@ -173,11 +212,11 @@ class _Queue:
                 "squeue", "--all", "--array", "--noheader", ours, "--format=%j %i %T"
             )
             if " COMPLETING" not in listing:
-                jobs: dict[str, list[_Job]] = {name: [] for name in names}
+                jobs: dict[str, list[_Queued]] = {name: [] for name in names}
                 lines = (each for each in listing.splitlines() if not each.startswith("CLUSTER:"))
                 for name, number, state in filter(None, map(str.split, lines)):
                     task = int(number.partition("_")[2] or 0)
-                    jobs[name.partition(".")[0]].append(_Job(number, task, state))
+                    jobs[name.partition(".")[0]].append(_Queued(number, task, state))
                 return jobs
             time.sleep(1)
         raise UserError("A job of this study is still ending. Try again when it has gone.")

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from dndfnet.runtime.run_dir import RunDir, runs_in
 from dndfnet.training.step import TrainingStep
 from tests.gpu.published_step import published_step
 from tests.gpu.stand_in import Card, misfit
@@ -154,6 +155,24 @@ def test_the_sizes_that_the_planner_chose_are_recorded_and_tf32_is_on_by_name(ve
     (start,) = json.loads((tmp_path / "a/provenance.json").read_text())["starts"]
     assert start["planned"].keys() == {"train.micro_batch_size", "forest.routing_cache_gib"}
     assert state["matmul"] and card.allowed_share == pytest.approx((8 - 0.9) / 16)
+
+
+def test_the_job_script_takes_tf32_only_for_a_new_run_whose_precision_is_open(vectors, tmp_path):
+    def train(name, *more):
+        return ["train", *vectors, "device=cuda", f"run_dir={tmp_path / name}", *more]
+
+    outcomes, *_ = run(
+        train("new", "--prefer-tf32", "train.max_steps=1"),
+        train("new", "--prefer-tf32"),
+        train("given", "--prefer-tf32", "precision=float32"),
+        train("begun", "train.max_steps=1"),
+        train("begun", "--prefer-tf32"),
+        capability=(8, 0),
+    )
+    run(train("old", "--prefer-tf32"), capability=(7, 0))
+    assert "Continuing" in outcomes[1].output and "keeps its own" not in outcomes[1].output
+    found = {name.name: RunDir(name).read_config().precision for name in runs_in(tmp_path)}
+    assert found == {"new": "tf32", "given": "float32", "begun": "float32", "old": "float32"}
 
 
 def test_too_little_host_memory_is_refused(vectors, tmp_path, monkeypatch):

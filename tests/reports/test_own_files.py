@@ -168,7 +168,7 @@ def test_the_callers_gpu_generators_are_put_back(monkeypatch):
         torch.cuda.manual_seed_all(0)
         return "run", True
 
-    monkeypatch.setattr("dndfnet.api._train_on_ranks", train_and_seed)
+    monkeypatch.setattr("dndfnet.api.train_on_ranks", train_and_seed)
     dndfnet.train("device=cuda")
     assert seeds == [5, 6]
 

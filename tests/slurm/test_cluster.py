@@ -27,6 +27,7 @@ NO_GPUS = "--gpus-per-node=0"
 ONE_NODE = ["--nodes=1", NO_GPUS]
 TWO_NODES = ["--nodes=2", NO_GPUS]
 DEFAULTS = ["experiment=paper", "evaluate=true"]
+TF32 = "--prefer-tf32"
 UNRENDERED = {"DNDFNET_PYTHON": str(HERE / "unrendered.sh"), "REAL_PYTHON": sys.executable}
 
 
@@ -49,7 +50,7 @@ def test_the_bare_command_asks_for_twelve_nodes_of_one_gpu(cluster, clone):
 
 def test_without_overrides_it_is_the_published_run(cluster, clone):
     job = cluster.submit(clone, "--nodes=2", "slurm/train.sh")
-    expected = [str(clone / "train.py"), *DEFAULTS, "data.root=/imagenet"]
+    expected = [str(clone / "train.py"), *DEFAULTS, "data.root=/imagenet", TF32]
     assert job.ends("COMPLETED").arguments() == [expected] * 2
 
 
@@ -75,13 +76,19 @@ def test_ranks_follow_the_sbatch_flags(cluster, clone, flags, ranks, gpus, threa
     assert job.variable("SLURMD_NODENAME") == sorted(["node1", "node2"] * (ranks // 2))
     assert job.variable("CUDA_VISIBLE_DEVICES") == [gpus] * ranks
     assert job.variable("OMP_NUM_THREADS") == [threads] * ranks
+    allocated = "2" if flags == "--exclusive" else gpus and str(ranks // 2)
+    assert job.variable("DNDFNET_ALLOCATED_GPUS_A_NODE") == [allocated] * ranks
 
 
 @pytest.mark.parametrize("name", ["train", "eval"])
 def test_overrides_arrive_intact_from_outside_the_checkout(cluster, clone, tmp_path, name):
     overrides = ["data.root=/a b/c=d.sh e", "network.dropout=[1,2]", "x='*'  \"$HOME\" `id` \\;"]
     job = cluster.submit(tmp_path, *TWO_NODES, f"my clone/slurm/{name}.sh", *overrides)
-    expected = [str(clone / f"{name}.py"), *(DEFAULTS if name == "train" else []), *overrides]
+    expected = [
+        str(clone / f"{name}.py"),
+        *([*DEFAULTS, TF32] if name == "train" else []),
+        *overrides,
+    ]
     assert job.ends("COMPLETED").arguments() == [expected] * 2
     assert job.variable("PWD") == [str(tmp_path)] * 2
 
@@ -98,7 +105,7 @@ def test_the_site_file_reaches_the_ranks_even_with_no_environment_exported(clust
     )
     job = cluster.submit(clone, *TWO_NODES, "--export=SLURM_CONF", "slurm/train.sh")
     assert job.ends("COMPLETED").variable("MASTER_ADDR") == ["node1-fast"] * 2
-    assert job.arguments()[0][-2:] == ["data.root=/the pack", "data.stage_dir=/local"]
+    assert job.arguments()[0][-3:-1] == ["data.root=/the pack", "data.stage_dir=/local"]
 
 
 def test_without_a_data_path_no_rank_starts(cluster, clone):
@@ -328,6 +335,34 @@ def test_a_study_suits_a_site_with_rules_of_its_own(cluster, clone, small):
         == jobs[0].variable("SLURM_MEM_PER_NODE")
         == [None]
     )
+
+
+def test_a_study_keeps_to_its_gpus_at_once_though_a_job_is_cancelled(cluster, clone):
+    file = STUDY.replace("pilot}", "pilot, seeds: [0, 1]}")
+    arguments = write_study(clone, file), write_vectors(clone / "x.npz"), "run_dir=study"
+
+    def submit():
+        command = "slurm/reproduce.sh", "--hold", *arguments, "study.gpus_at_once=1"
+        said = cluster.run(*command, folder=clone, DNDFNET_PYTHON=sys.executable)
+        numbers = dict(re.findall(r"(.+) is submitted as job (\d+)", said))
+        cluster.submitted += numbers.values()
+        return numbers
+
+    def waited_for(number):
+        (dependencies,) = Job(cluster, number, clone).field("Dependency")
+        return {*re.findall(r":(\d+)", dependencies)}
+
+    first = submit()
+    seeds = [f"Job {seed} of {stage}" for seed in (0, 1) for stage in ("forest", "control")]
+    assert [*first] == ["pilot", *seeds, "report"]
+    numbers = [*first.values()]
+    for place, number in enumerate(numbers):
+        assert waited_for(number) == {*numbers[:place]}
+
+    cluster.run("scancel", first["Job 0 of control"])
+    second = submit()
+    assert [*second] == ["Job 0 of control", "report"]
+    assert waited_for(second["Job 0 of control"]) == {*numbers[:-1]} - {first["Job 0 of control"]}
 
 
 def test_a_job_that_overruns_its_time_limit_comes_back_until_it_is_cancelled(interrupted):

@@ -17,8 +17,11 @@ from dndfnet.planning.forecast import Forecast
 from dndfnet.planning.timing import IMAGENET_FILE_BYTES, loading_rate
 from dndfnet.studies.budget import Budget, Cost, cost_key
 from dndfnet.studies.plan import Planner, _about_the_verdict
+from dndfnet.studies.runner import begin
+from dndfnet.studies.schedule import jobs_in_turn, waits_for_gpus
 from dndfnet.studies.staged import StagedStudy
-from tests.helpers import command, succeed
+from tests.helpers import command, succeed, write_vectors
+from tests.studies.helpers import STUDY, write_study
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -76,6 +79,64 @@ def test_the_plan_has_what_an_application_asks_for():
     assert "hours on the clock" in said
     assert "train.epochs=300 reaches forest, control, literal, seeds." in said
     assert "heads alone" not in said
+
+
+@given(
+    at_once=st.integers(1, 40),
+    a_node=st.sampled_from([1, 4, 8]),
+    lengths=st.lists(st.floats(0.01, 100), min_size=30, max_size=30),
+)
+@settings(derandomize=True, deadline=None, max_examples=40)
+def test_no_lengths_of_the_jobs_take_a_study_past_its_gpus_at_once(at_once, a_node, lengths):
+    limits = {"gpus_at_once": at_once, "gpus_per_node": a_node}
+    study = replace(table2(), settings=table2().settings.model_copy(update=limits))
+    tasks = {name: range(stage.jobs) for name, stage in study.file.stages.items()}
+    waits = waits_for_gpus(study, jobs_in_turn(study, tasks), dict.fromkeys(tasks, 1.0))
+    spans = {}
+    for (job, earlier), length in zip(waits.items(), lengths, strict=False):
+        start = max((spans[other][1] for other in earlier), default=0)
+        spans[job] = start, start + length
+    assert len(spans) == sum(map(len, tasks.values()))
+    for moment, _ in spans.values():
+        running = [job for job, (start, end) in spans.items() if start <= moment < end]
+        assert sum(study.gpus(job.stage) for job in running) <= at_once
+
+
+def test_on_one_card_the_clock_shows_all_the_gpu_hours():
+    study = StagedStudy.of(["study=table2", "study.gpus_at_once=1"])
+    budget = Budget(study, lambda name, _: Cost() if name == "data" else Cost(1, 3))
+    assert budget.wall_clock() == pytest.approx(budget.gpu_hours(*study.file.stages))
+
+
+@pytest.mark.parametrize(("card", "has_bfloat16"), [("a100", True), ("v100", False)])
+def test_the_offer_keeps_all_classes_as_long_as_it_can(card, has_bfloat16, monkeypatch):
+    def estimate(_planner, name, config):
+        hours = config.backbone.width**2 * (0.6 if config.precision == "bfloat16" else 1)
+        return Cost(hours, hours) if name in ("forest", "control") else Cost()
+
+    monkeypatch.setattr(Planner, "_estimate", estimate)
+    study = StagedStudy.of(["study=table2", f"card={card}", "study.gpus=1", "run_dir=/nowhere"])
+    offer = Planner(study)._offer(3)
+    assert ("precision=bfloat16" in offer) == has_bfloat16 == ("first_classes" not in offer)
+
+
+def test_idle_gpus_of_whole_nodes_are_spent_and_planned_but_slow_no_run(tmp_path, monkeypatch):
+    file = STUDY.replace("pilot}", "pilot, gpus: 8}").replace("softmax}", "softmax, gpus: 1}")
+    file = file.replace("train.epochs=3", "train.epochs=15")
+    given = write_study(tmp_path, file), write_vectors(tmp_path / "x.npz")
+    study = StagedStudy.of([*given, f"run_dir={tmp_path}/study", "study.gpus_per_node=8"])
+    begin(study, Planner(study))
+    monkeypatch.setenv("DNDFNET_ALLOCATED_GPUS_A_NODE", "8")
+    said = succeed("train", f"run_dir={study.folder}", "--stage=pilot")
+    assert "allocated 8 GPUs to this job, which uses 1" in said
+
+    runs = study.work("pilot").statuses()
+    used = sum(run.gpu_hours - run.idle_gpu_hours for run in runs)
+    assert study.spent() == pytest.approx(8 * used)
+    budget = Budget(study, lambda _name, _config: Cost(1, 1))
+    assert budget.hours["control"].most < used
+    for name in ("forest", "control"):
+        assert budget.gpu_hours(name).most == pytest.approx(8 * budget.hours[name].most)
 
 
 def test_a_control_that_no_longer_matches_is_named():
