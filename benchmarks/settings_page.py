@@ -21,15 +21,12 @@ Give a setting as `key=value`. An [experiment](../conf/experiment) overrides the
 `--cfg` prints the values that a command would use. The default experiment is `demo`, so even a bare
 command differs from these tables in a few settings.
 
+Most commands need only `experiment`, `head` and `run_dir` of [a run](#a-run), [`data.root`](#data),
+[the forest's](#forest) `trees`, `depth` and `lr_multiplier`, and [training's](#train) `epochs`,
+`batch_size`, `lr` and `weight_decay`.
+
 `make settings` writes this page from the declarations in `dndfnet/config`.
 """
-_USUAL = {
-    *("experiment", "run_dir", "seed", "precision", "head", "evaluate", "backbone.name"),
-    *("data.root", "data.image_size", "data.first_classes", "data.holdout_per_class"),
-    *("forest.trees", "forest.depth", "forest.lr_multiplier", "forest.max_norm"),
-    *("softmax.lr_multiplier", "train.epochs", "train.batch_size", "train.micro_batch_size"),
-    *("train.lr", "study.gpu_hours"),
-}
 _HEADING = ["| Override | Default | Values | What it does |", "|---|---|---|---|"]
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _KINDS = {"integer": "whole number", "boolean": "true, false", "string": "text"}
@@ -44,10 +41,8 @@ def text() -> str:
     sections |= {"`sweep=fair`": (FairConfig, "sweep."), "A study": (StudyConfig, "study.")}
     sections["`eval.py`"] = EvalConfig, ""
     tables = {title: [*_rows(kind, prefix)] for title, (kind, prefix) in sections.items()}
-    of_training = (row for rows in [*tables.values()][:-1] for row in rows)
-    usual = [row for row in of_training if row.split("`")[1] in _USUAL]
     lines = [_INTRODUCTION]
-    for title, rows in ({"The settings that people change most": usual} | tables).items():
+    for title, rows in tables.items():
         lines += [f"## {title}\n", *_HEADING, *rows, ""]
     return "\n".join(lines)
 
