@@ -73,6 +73,7 @@ class Network(Classifier):
         with torch.device(head_device if config.has_trees else "cpu"):
             self.classifiers = nn.ModuleList(build_head(config, n, classes) for n in self.widths)
         self.passes = plan_passes(config, self._traits())
+        self.train()  # which leaves frozen layers in eval mode
 
     def _traits(self) -> Traits:
         head = self.heads[0]
@@ -139,6 +140,10 @@ class Network(Classifier):
             for norm in _batch_norms(self.backbone):
                 norm.eval()
         return self
+
+    def ensure_training(self) -> Self:
+        """Scoring leaves it in eval mode. Switching every layer anew would slow a small step."""
+        return self if self.training else self.train()
 
     def _tapped(self, samples: Tensor) -> list[Tensor]:
         if samples.ndim == 2:  # vectors, which are maps of one pixel

@@ -69,7 +69,7 @@ def first_pass(
     If it `keeps_graphs`, this is the training pass too.
     """
     device = ranks.device
-    network.train()  # scoring leaves it in eval mode
+    network.ensure_training()
     encode = network.raw_features if keeps_graphs else network.features_for_leaves
     no_features = [torch.empty(0, width, device=device) for width in network.widths]
     micro_batches, graphs, labels, indices = [], [], [], []

@@ -130,7 +130,7 @@ class TrainingStep:
         Returns each head's summed loss, the number of images, and the gradient's norm before
         clipping: in all, and then in each active part.
         """
-        network, config, ranks = self.network.train(), self.config, self.ranks
+        network, config, ranks = self.network.ensure_training(), self.config, self.ranks
         most_a_rank = math.ceil(len(labels) / ranks.size)
         passes = self.plan.of_step(step, most_a_rank, config.train.micro_batch_size)
         rank_samples = RankSamples(labels_of(batches), leading=len(labels_of(batches[:measured])))
