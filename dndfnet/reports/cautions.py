@@ -172,10 +172,9 @@ def _past_its_best(row: Row) -> Iterator[str]:
 
 
 def _against_overfitting(row: Row) -> str:
-    if not row.has_trees:
-        return f"a higher {_aimed(row, 'train.weight_decay')}"
-    bound = _aimed(row, "forest.max_norm")
-    return f"a lower {bound}" if row.first.config.forest.max_norm else f"{bound}=2"
+    if row.has_trees and not row.first.config.forest.max_norm:
+        return f"{_aimed(row, 'forest.max_norm')}=2"
+    return f"a higher {_aimed(row, 'train.weight_decay')}"
 
 
 def unfinished(*rows: Row) -> str:

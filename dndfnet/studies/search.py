@@ -176,7 +176,8 @@ class Search:
         if ours[1] >= guess - margin(samples, guess):
             return (
                 f"{self.subject(first)} is dead, as its best settings have {ours[1]:.1f}% top-1 "
-                f"error on the hold-out, and a guess has {guess:.1f}%."
+                f"error on the hold-out, and a guess has {guess:.1f}%. With {samples:,} samples, "
+                "that is not clearly better."
             )
 
         def is_clearly_behind(k: int) -> bool:
