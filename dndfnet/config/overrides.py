@@ -59,7 +59,6 @@ def take_own(arguments: Sequence[str], keys: Collection[str]) -> tuple[dict[str,
 
 def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override]:
     """The last override of each key. A path needs no quotes for Hydra, whatever it holds."""
-    parser = _parser()
     overrides: dict[str, Override] = {}
     for argument in without_flags(arguments):
         if not isinstance(argument, str) or "=" not in argument:
@@ -75,7 +74,7 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
             if value != "null" and value[0] not in "'\"[":
                 argument = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
         try:
-            override = parser.parse_overrides([argument])[0]
+            override = _parsed(argument)
         except HydraException as error:
             raise UserError(
                 f"Cannot read {argument!r}: {str(error).splitlines()[0]}. "
@@ -85,6 +84,12 @@ def parse(arguments: Sequence[str], path_keys: Collection[str]) -> list[Override
         overrides.pop(override.key_or_group, None)
         overrides[override.key_or_group] = override
     return list(overrides.values())
+
+
+@lru_cache(maxsize=4096)
+def _parsed(argument: str) -> Override:
+    """A study asks for the same few overrides thousands of times."""
+    return _parser().parse_overrides([argument])[0]
 
 
 @cache

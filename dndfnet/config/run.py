@@ -225,16 +225,16 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in nested.items():
         key = prefix + name
-        flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
     return flat
 
 
 def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
     """The result settings that both runs have, where they differ and matter to either."""
     ours, theirs = first.result_settings(), second.result_settings()
-    idle = first.idle_keys() & second.idle_keys()
-    return {
-        key: (value, theirs[key])
-        for key, value in ours.items()
-        if key in theirs and value != theirs[key] and key not in idle
-    }
+    unequal = [key for key, value in ours.items() if theirs.get(key, value) != value]
+    idle = first.idle_keys() & second.idle_keys() if unequal else set()
+    return {key: (ours[key], theirs[key]) for key in unequal if key not in idle}

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -20,7 +20,7 @@ from dndfnet.inference.feature_store import can_store
 from dndfnet.models.forest_head import ForestHead
 from dndfnet.models.heads import forest_sizes
 from dndfnet.models.network import Network
-from dndfnet.planning.measuring import forward_flops, moved_bytes, saved_bytes
+from dndfnet.planning.measuring import forward_flops, forward_launches, moved_bytes, saved_bytes
 from dndfnet.runtime.optimizers import state_layout
 
 GIB = 2**30
@@ -31,6 +31,8 @@ _ACTIVATION_FACTOR = 1.25
 _NODES_A_LEAF = 10
 _TABLES_UNDER_AUTOGRAD = 8  # of a sample's routing, in a forest that a subclass has changed
 _MICRO_BATCH, _SHARE = "train.micro_batch_size", "train.batch_size, or add ranks"
+# A study's plan asks for the costs of one GoogLeNet many times, and each takes passes to find.
+_COSTS_OF_GOOGLENET: dict[tuple[object, ...], int] = {}
 
 
 @dataclass(frozen=True)
@@ -166,13 +168,35 @@ class Shapes:
             return self.network.raw_features(self.random_samples(samples))
 
         # Few CPUs have a fast backward pass in bfloat16, so its bytes are taken to be half.
-        moved = moved_bytes(features)
+        moved = self._of_the_backbone(moved_bytes, features)
         self.network.zero_grad()
         return moved // 2 if self.config.precision == "bfloat16" else moved
 
     @cached_property
+    def launches_of_a_forward_pass(self) -> int:
+        """The kernels that the backbone starts on a GPU."""
+
+        def features(samples: int) -> list[Tensor]:
+            return self.network.features(self.random_samples(samples))
+
+        return self._of_the_backbone(forward_launches, features)
+
+    @cached_property
     def _flops_of_backbone(self) -> int:
-        return 0 if self._takes_vectors else forward_flops(self._run_backbone)
+        if self._takes_vectors:
+            return 0
+        return self._of_the_backbone(forward_flops, self._run_backbone)
+
+    def _of_the_backbone(self, measure: Callable[..., int], *arguments: object) -> int:
+        """Other backbones are measured each time, since their code or their files may change."""
+        config = self.config
+        if config.backbone.name != "googlenet":
+            return measure(*arguments)
+        network = config.backbone.model_dump_json(), config.network.model_dump_json()
+        key = measure, *network, config.data.image_size, config.precision, self._takes_vectors
+        if key not in _COSTS_OF_GOOGLENET:
+            _COSTS_OF_GOOGLENET[key] = measure(*arguments)
+        return _COSTS_OF_GOOGLENET[key]
 
     def _flops_of_heads(self, nodes: int) -> int:
         """Of one sample going forward, through so many nodes of one tree in each forest."""
@@ -293,7 +317,7 @@ class Shapes:
         if backbone.inputs:
             return 4 * _FLOAT * backbone.inputs
         try:
-            saved = saved_bytes(self._run_backbone, self.config.precision)
+            saved = self._of_the_backbone(saved_bytes, self._run_backbone, self.config.precision)
         except (RuntimeError, AssertionError) as error:
             raise UserError(
                 f"backbone.name={backbone.name} cannot take data.image_size={side}: "

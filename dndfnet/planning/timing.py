@@ -7,7 +7,6 @@ import math
 
 from dndfnet.config.cards import Card
 from dndfnet.config.data import DataConfig
-from dndfnet.planning.measuring import forward_launches
 from dndfnet.planning.shapes import Shapes
 
 IMAGENET_FILE_BYTES = 110_000  # on average
@@ -42,7 +41,7 @@ def scoring_seconds(shapes: Shapes, card: Card, samples: int) -> tuple[float, fl
 def fixed_seconds(shapes: Shapes) -> tuple[float, float]:
     """What the host needs for a step, however fast the card is."""
     network = shapes.network
-    forward = forward_launches(lambda samples: network.features(shapes.random_samples(samples)))
+    forward = shapes.launches_of_a_forward_pass
     passes = 1 + 2 * bool(network.shared_parameters()) + shapes.second_passes
     heads = _LAUNCHES_A_HEAD * len(network.heads) * shapes.active_in_a_forest
     launches = -(-shapes.share // shapes.micro_batch) * (passes * forward + heads)

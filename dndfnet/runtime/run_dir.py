@@ -4,7 +4,7 @@ import logging
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +44,25 @@ def _parsed(content: bytes) -> Any:
     return yaml.safe_load(content)
 
 
+def _inside(name: str) -> "cached_property[Path]":
+    """Joined when it is first needed, since a study opens thousands of folders for one file."""
+    return cached_property(lambda run: run.path / name)
+
+
 class RunDir:
+    config_file = _inside("config.yaml")
+    provenance_file = _inside("provenance.json")
+    identity_file = _inside("identity.json")
+    origin_file = _inside("origin.npz")
+    metrics_file = _inside("metrics.jsonl")
+    outcome_file = _inside("trial.json")
+    checkpoints = _inside("checkpoints")
+    eval = _inside("eval")
+    results = _inside("eval/results")
+    records = _inside("eval/records")
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.config_file = self.path / "config.yaml"
-        self.provenance_file = self.path / "provenance.json"
-        self.identity_file = self.path / "identity.json"
-        self.origin_file = self.path / "origin.npz"
-        self.metrics_file = self.path / "metrics.jsonl"
-        self.outcome_file = self.path / "trial.json"
-        self.checkpoints = self.path / "checkpoints"
-        self.eval = self.path / "eval"
-        self.results = self.eval / "results"
-        self.records = self.eval / "records"
 
     def has_trained(self) -> bool:
         """Until then, a command with other settings may take the folder over."""

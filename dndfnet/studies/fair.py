@@ -104,7 +104,7 @@ class FairSweep(Work):
 
     def has_ended(self) -> bool:
         search = self.search()
-        return bool(search and (search.dead_variants() or search.is_finished()))
+        return bool(search and search.has_ended())
 
     def failures(self) -> list[str]:
         if not (search := self.search()):
@@ -187,7 +187,7 @@ class FairSweep(Work):
     def winners(self) -> dict[str, list[str]]:
         """Once it has ended, the overrides that were chosen for each variant that learnt."""
         search = self.search()
-        if not (search and self.has_ended()):
+        if not (search and search.has_ended()):
             return {}
         winners = {}
         for name in filter(search.scored, search.plan.trials):

@@ -142,6 +142,9 @@ class Search:
             outcome for variant in self.plan.trials for _, outcome in self.seeds(variant).values()
         )
 
+    def has_ended(self) -> bool:
+        return bool(self.dead_variants()) or self.is_finished()
+
     def has_found_the_rate(self, variant: str, key: str) -> bool:
         """False if the log-loss is still falling at either end of the rates that were tried."""
         # A rate at which every trial diverged is the worst of all.

@@ -461,6 +461,12 @@ class StagedStudy(Study):
 
     def _layers(self, name: str, winner: Mapping[str, str]) -> Layers:
         """All that is written for a stage, above its presets."""
+        key = Layers, name, *winner.items()
+        if key not in self._composed:
+            self._composed[key] = self._read_layers(name, winner)
+        return self._composed[key]
+
+    def _read_layers(self, name: str, winner: Mapping[str, str]) -> Layers:
         stage, typed_keys = self.file.stages[name], self.keys_reaching(name)
         of_all_stages = "" if stage.kind == "score" else f"experiment=demo {self.file.settings}"
         of_the_file = by_key(shlex.split(f"{of_all_stages} {stage.settings}"))

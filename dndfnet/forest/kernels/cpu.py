@@ -226,6 +226,8 @@ def evenly(rows: Tensor, elements_a_row: int | None = None) -> list[ndarray]:
 
 def _by_label(rows: Tensor, labels: Tensor) -> list[ndarray]:
     """Give each class to one thread, so that its counts are summed in one order and unlocked."""
+    if rows.numel() < _ELEMENTS_WORTH_A_THREAD:  # sorting would take longer than the kernel
+        return [np.arange(len(rows))]
     order = np.argsort(labels.numpy(), kind="stable")
     ordered, threads = labels.numpy()[order], _threads(rows.numel())
     cuts = ordered[np.arange(1, threads) * len(order) // threads]
