@@ -62,6 +62,14 @@ def pytest_collection_finish():
     gc.freeze()  # all that the imports have made
 
 
+@pytest.fixture(scope="module", autouse=True)
+def later_collections_are_short():
+    """Building a plug-in's forest collects garbage, which would visit what earlier tests keep."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -87,4 +95,6 @@ def figures_are_built_but_not_rendered(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("renders"):
             skip_rendering(patch)
+        if request.node.get_closest_marker("without_figures"):
+            patch.setattr("dndfnet.reports.writing._pictures", lambda *_: [])
         yield

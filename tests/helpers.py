@@ -41,6 +41,8 @@ SMALL = [
     "train.micro_batch_size=4",
     "train.eval_train_images=4",
 ]
+# It spares a new interpreter the import of timm, which is half of its start.
+ON_LENET = ["backbone.name=lenet", "backbone.taps=1", "data.image_size=28"]
 # Without batch norm, ranks and micro-batches change only the rounding.
 NO_BATCH_NORM = [
     "backbone.name=test_convnext",

@@ -71,6 +71,7 @@ def paper_run(pictures, tmp_path_factory):
     run = tmp_path_factory.mktemp("paper")
     sizes = "forest.trees=1 forest.depth=4 forest.split_inputs=32 train.batch_size=21"
     brief = "device=cpu train.epochs=1 data.workers=0 train.eval_train_images=0"
+    sizes += " backbone.width=0.125"
     return dndfnet.train(
         "experiment=paper", *f"{sizes} {brief}".split(), f"data.root={pictures}", f"run_dir={run}"
     )

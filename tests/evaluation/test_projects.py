@@ -24,6 +24,8 @@ from dndfnet.errors import UserError
 from tests.evaluation.bitmaps import ON_BITMAPS, paint, write_bitmaps
 from tests.helpers import report, vector_arrays, write_vectors
 
+pytestmark = pytest.mark.without_figures
+
 CHANGES = ["train.epochs=2", "train.epochs=1", "data.interpolation=bicubic", "train.lr=0.01"]
 
 

@@ -22,6 +22,8 @@ from tests.helpers import (
     write_vectors,
 )
 
+pytestmark = pytest.mark.without_figures
+
 PROBE = ["experiment=probe", *ON_VECTORS, "head=softmax", "train.epochs=1", "data.root=x.npz"]
 ARRAYS = vector_arrays(separation=1)
 

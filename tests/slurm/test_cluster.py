@@ -11,6 +11,7 @@ from dndfnet.runtime.distributed import slurm_port
 from dndfnet.runtime.run_dir import RunDir
 from tests.gpu.stand_in import misfit
 from tests.helpers import (
+    ON_LENET,
     ON_VECTORS,
     REPOSITORY,
     assert_same_run,
@@ -228,7 +229,7 @@ def test_a_task_of_an_array_requeues_only_itself(interrupted):
 
 
 def test_a_run_stopped_by_the_time_limit_ends_as_an_uninterrupted_one(cluster, clone, small):
-    overrides = ["experiment=demo", *small, "network.dropout=[0.1,0.2,0.3]"]
+    overrides = ["experiment=demo", *small, *ON_LENET, "network.dropout=[0.1,0.2,0.3]"]
     late = {"DNDFNET_PYTHON": str(HERE / "late_rank.sh"), "REAL_PYTHON": sys.executable}
     job = cluster.submit(clone, "--nodes=2", "--time=60", "slurm/train.sh", *overrides, **late)
 
@@ -251,7 +252,8 @@ def test_a_run_stopped_by_the_time_limit_ends_as_an_uninterrupted_one(cluster, c
 
 
 def test_a_sweep_trains_each_combination_once(cluster, clone, small):
-    sweep = ["slurm/sweep.sh", "experiment=demo", *small, "forest.depth=2,3", "forest.trees=1,2"]
+    sweep = ["slurm/sweep.sh", "experiment=demo", *small, *ON_LENET]
+    sweep += ["forest.depth=2,3", "forest.trees=1,2"]
     cluster.submit(clone, NO_GPUS, "--array=0-1", *sweep, **UNRENDERED).ends("COMPLETED")
 
     runs = sorted(clone.glob("runs/*/*"))
@@ -315,7 +317,8 @@ def test_a_study_suits_a_site_with_rules_of_its_own(cluster, clone, small):
     study = write_study(clone, f"stages: {stages}\nrows: {{Net: {{stage: net}}}}")
     (clone / "slurm/site.sh").write_text("DNDFNET_STAGE_DIR=$SLURM_TMPDIR/dndfnet\n")
     flags = "--hold", "--partition=gpu_only", "--mem-per-cpu=1G", "--cpus-per-gpu=2"
-    command = "slurm/reproduce.sh", *flags, study, *small, "device=auto", "run_dir=study"
+    command = "slurm/reproduce.sh", *flags, study, *small, *ON_LENET
+    command += "device=auto", "run_dir=study"
     of_a_job = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_NODE": "7", "TORCHINDUCTOR_CACHE_DIR": "/no"}
     site = {"DNDFNET_PYTHON": sys.executable, "OMP_NUM_THREADS": "1", **of_a_job}
     with pytest.raises(AssertionError, match=r"stages\.data\.sbatch=--partition=NAME"):
@@ -372,7 +375,7 @@ def test_a_job_that_overruns_its_time_limit_comes_back_until_it_is_cancelled(int
 
 def test_a_blocked_read_and_a_dead_node_lead_to_requeues_and_change_no_bit(cluster, clone, small):
     """It must follow the tests of `interrupted`, since the node takes their jobs with it."""
-    settings = [*small, "backbone.name=lenet", "backbone.taps=1", "data.image_size=28"]
+    settings = [*small, *ON_LENET]
     succeed("data", "pack", *settings, "data.workers=0", f"out={clone}/pack")
     settings += ["experiment=demo", f"data.root={clone}/pack", "data.workers=1", "evaluate=false"]
     settings += ["forest.kernel=torch", "train.epochs=4", "train.eval_train_images=0"]

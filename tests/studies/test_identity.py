@@ -35,6 +35,8 @@ from tests.helpers import (
 )
 from tests.studies.helpers import STUDY, write_study
 
+pytestmark = pytest.mark.without_figures
+
 PROBE = ["experiment=probe", *ON_VECTORS, "train.epochs=2", "data.root=x.npz"]
 FAIR = ["sweep=fair", "sweep.rates=1", "sweep.seeds=2", "sweep.growth=0", *PROBE, "run_dir=s"]
 ARRAYS = vector_arrays(separation=1)

@@ -13,6 +13,8 @@ from dndfnet.studies.staged import StagedStudy
 from tests.helpers import ON_VECTORS, refusal, succeed, write_vectors
 from tests.studies.helpers import STUDY, write_study
 
+pytestmark = pytest.mark.without_figures
+
 SMALL = [*ON_VECTORS, "train.epochs=1", "data.root=x.npz"]
 FAIR = ["sweep=fair", "sweep.rates=2", "sweep.seeds=2", "sweep.growth=0"]
 

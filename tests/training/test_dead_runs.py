@@ -33,7 +33,7 @@ def test_googlenet_with_one_tree_learns_where_the_former_preset_collapses(tmp_pa
     common = ["experiment=paper", "device=cpu", f"data.root={root}", "data.image_size=32"]
     common += ["data.workers=0", "forest.trees=1", "forest.depth=4", "train.batch_size=42"]
     common += ["train.epochs=14", "train.warmup_epochs=2", "train.eval_every=14"]
-    common += ["train.eval_train_images=0"]
+    common += ["train.eval_train_images=0", "backbone.width=0.25"]
     succeed("train", *common, f"run_dir={tmp_path}/now")
     output = succeed("train", *common, *FORMER_PRESET, f"run_dir={tmp_path}/former")
     now, former = (metrics(tmp_path / name)[-1] for name in ("now", "former"))

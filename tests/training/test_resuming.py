@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import (
+    ON_LENET,
     REPOSITORY,
     assert_same_run,
     checkpoints,
@@ -225,7 +226,7 @@ def test_checkpoints_by_wall_time_outlive_a_kill_and_the_other_ranks_exit(small,
 
 def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same():
     program = [sys.executable, "-m", "benchmarks.kills", "--kills", "3"]
-    program += ["backbone.name=lenet", "backbone.taps=1", "data.image_size=28"]
+    program += ON_LENET
     output = subprocess.check_output(program, cwd=REPOSITORY, text=True)
     assert output.count(" during ") == 3
     assert "Equal bit for bit" in output

@@ -23,6 +23,8 @@ from tests.helpers import (
 )
 from tests.processes import succeed_on
 
+pytestmark = pytest.mark.without_figures
+
 FOREST = ["experiment=probe", "device=cpu", "forest.trees=2", "forest.depth=6"]
 FOREST += ["train.eval_every=100", "train.eval_train_images=0", "train.micro_batch_size=2000"]
 BY_BATCH = [*FOREST, "forest.leaf_schedule=batch"]
