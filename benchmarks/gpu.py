@@ -37,7 +37,7 @@ def parts(precisions: list[str]) -> dict[str, Part]:
     usual, *others = precisions
     eager = "--only", "late", "early", "textbook"
     found = {
-        "The GPU's tests": Part(["pytest", "-q", "-m", "gpu"], 130),
+        "The GPU's tests": Part(["pytest", "-q", "--tb=short", "-m", "gpu"], 130),
         f"The step in {usual}, with all the memory": Part(step(usual), 170),
         f"The step in {usual}, within 12 GB": Part(step(usual, SMALL_CARD, *eager), 80),
     }
@@ -49,7 +49,9 @@ def parts(precisions: list[str]) -> dict[str, Part]:
 def run(part: Part, patience: float) -> tuple[str | None, list[str]]:
     """Returns what went wrong, if anything, and the part's output."""
     seconds = round(patience * part.seconds)
-    command = ["timeout", "--kill-after=5", str(seconds), sys.executable, "-um", *part.arguments]
+    # After SIGINT, pytest still explains the failures that it has met.
+    limited = ["timeout", "--signal=INT", "--kill-after=5", str(seconds)]
+    command = [*limited, sys.executable, "-um", *part.arguments]
     output = ""
     with subprocess.Popen(command, cwd=REPOSITORY, stdout=PIPE, stderr=STDOUT, text=True) as child:
         assert child.stdout

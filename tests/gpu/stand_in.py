@@ -114,6 +114,10 @@ def _on_host(value):
     return value.on_host if isinstance(value, GpuTensor) else value
 
 
+def _widened(value):
+    return value.float() if isinstance(value, torch.Tensor) else value
+
+
 def _dispatch(operation, args, kwargs):
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     touches_gpu, target = any(each.is_cuda for each in tensors), kwargs.get("device")
@@ -129,7 +133,10 @@ def _dispatch(operation, args, kwargs):
     if ends_on_gpu and target is not None:
         host_kwargs["device"] = torch.device("cpu" if _card.has_values else "meta")
     with torch._C._DisableAutocast():
-        result = operation(*host_args, **host_kwargs)
+        if name.startswith("avg_pool3d") and tensors[0].dtype == torch.bfloat16:
+            result = operation(*tree_map(_widened, host_args)).bfloat16()  # a CPU lacks it
+        else:
+            result = operation(*host_args, **host_kwargs)
     if name.startswith("masked_scatter"):  # CUDA's kernel takes a prefix sum of the whole mask
         _card.allocations += [(0, 8 * result.numel()), (0, -8 * result.numel())]
     changed = {id(_on_host(each)): each for each in tensors if operation._schema.is_mutable}
@@ -211,6 +218,8 @@ def _replace_the_driver(card):
         "device_count": 8,
         "current_device": 0,
         "set_device": None,
+        "get_rng_state": None,  # it draws from the host's generator
+        "set_rng_state": None,
         "get_device_name": "Stand-in GPU",
         "get_device_properties": properties,
         "is_bf16_supported": major >= 8,
