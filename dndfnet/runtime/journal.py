@@ -66,7 +66,7 @@ class Journal(logging.Handler):
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         logging.getLogger("dndfnet").removeHandler(self)
-        if self._stored:
+        if self._stored and not self._ended.is_set():
             self._ended.set()
             self._heart.join(SECONDS_BETWEEN_BEATS)
             has_failed = isinstance(error, Exception) and not isinstance(error, Outage)

@@ -49,14 +49,14 @@ def train(config: Config, ranks: Ranks, stop: Event) -> bool:
 
     Every check comes before any write.
     """
-    config, images, held_out = open_run(config, ranks)
     folder = RunDir(config.run_dir).path
-    with ExitStack() as stack:
+    with Journal(folder, ranks.size) as journal, ExitStack() as stack:
+        config, images, held_out = open_run(config, ranks)
         checkpoint, is_finished = run_folder.claim(config, images, ranks, stack)
         if checkpoint and is_finished:
             log.info(f"{folder} is already finished, at step {checkpoint.step}.")
             return True
-        journal = stack.enter_context(Journal(folder, ranks.size))
+        stack.push(journal)  # so that it ends while this job still has the run's lock
         trainer, origin = set_up(config, ranks, images, held_out, checkpoint)
         state, sampler = trainer.state, trainer.sampler
 

@@ -12,12 +12,14 @@ from dndfnet.runtime.status import Status
 from dndfnet.training.trainer import Trainer
 from tests.helpers import (
     ON_VECTORS,
+    SMALL,
     checkpoints,
     drawn_figures,
     metrics,
     refusal,
     succeed,
     vector_arrays,
+    write_class_folders,
     write_vectors,
 )
 
@@ -131,3 +133,11 @@ def test_the_report_of_a_run_under_way_reaches_the_end_of_its_log(tmp_path, monk
     drawn = curves()
     assert drawn["Forest"][:, 0].tolist() == [1, 2, 3]
     assert drawn["The paper, by eye"].tolist() == [[50, 63]]
+
+
+def test_the_status_keeps_what_was_said_when_the_data_was_opened(tmp_path):
+    root = write_class_folders(tmp_path / "data")
+    (root / "train.txt").write_text("red/2_0.png red\nblue/0_0.png blue\n")
+    run = tmp_path / "run"
+    succeed("train", *SMALL, f"data.root={root}", "train.max_steps=1", f"run_dir={run}")
+    assert "train.txt lists 2 of the 21 images" in succeed("status", run)
