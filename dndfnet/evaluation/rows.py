@@ -86,12 +86,16 @@ class Run:
         return self.saved.identity if self.saved else Identity(self.config)
 
     @property
+    def has_weights(self) -> bool:
+        return not self.saved or self.saved.checkpoint.has_weights
+
+    @property
     def can_be_built(self) -> bool:
         """False if its weights or one of its plug-ins are gone."""
         if self.saved is None:
             return True
         has_its_plugins = self.identity.code.keys() <= Identity.of(self.config).code.keys()
-        return self.saved.checkpoint.has_weights and has_its_plugins
+        return self.has_weights and has_its_plugins
 
     @property
     def setting(self) -> dict[str, Any]:

@@ -176,7 +176,7 @@ def _source_of_an_ensemble(members: Sequence[Result]) -> str:
 
 def _reused(task: Task) -> Result | None:
     if task.stored:
-        log.info(f"Reusing the stored results of {task.run.place}; rescore=true scores again.")
+        log.info(f"Reusing the stored results of {task.run.place}.")
         warn_about_unreadable(task.stored.scores)
     return task.stored
 
@@ -185,7 +185,7 @@ def _score(task: Task, ranks: Ranks, ensemble: Ensemble | None) -> Result:
     run, images, config, settings = task.run, task.images, task.run.config, task.settings
     if isinstance(images, UserError):
         raise images
-    if run.saved and not run.saved.checkpoint.has_weights:
+    if not run.has_weights:
         need = f"Scoring these {config.unit} in this way needs them"
         raise weights_are_gone(run.directory, run.step, need)
     log.info(f"Scoring {run.place} on {len(images):,} {config.unit}.")

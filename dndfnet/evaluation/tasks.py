@@ -20,6 +20,7 @@ from dndfnet.evaluation.rows import Run
 from dndfnet.evaluation.stored import Shelf, Stored, is_gone, keep_up_to_date, place_of
 from dndfnet.evaluation.unseen import seen_among, without_seen
 from dndfnet.inference.origin import origin_of, training_samples
+from dndfnet.inference.saved_run import weights_are_gone
 from dndfnet.inference.sources import source_of
 from dndfnet.runtime.distributed import Ranks
 from dndfnet.runtime.identity import Samples, unequal_digests
@@ -68,6 +69,8 @@ def open_task(run: Run, settings: EvalConfig, ranks: Ranks) -> Task:
         raise
     except UserError as error:
         stored = ranks.on_first(lambda: _without_the_samples(shelf, settings))
+        if stored is None and settings.rescore and not run.has_weights:  # images would not help
+            raise weights_are_gone(run.directory, run.step, "rescore=true needs them") from error
         if stored is None:
             raise
         return without_images(stored, error)

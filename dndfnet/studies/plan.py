@@ -177,8 +177,9 @@ class Planner:
             return f"The budget buys the verdict: {needs}"
         if needed.least <= budget.left:
             words = (
-                f"The budget buys the verdict only at the low end of the estimate: {needs} Each "
-                "stage starts only if the speed that has been measured by then pays for both."
+                f"The budget buys the verdict only at the low end of the estimate: {needs} The "
+                f"stages {listing(study.file.pair)} start only if, at the speed that has been "
+                "measured by then, the budget pays for both."
             )
         else:
             words = f"study.gpu_hours={limit:g} buys no verdict: {needs}"
@@ -207,9 +208,15 @@ class Planner:
         if place == len(listed):
             return f"The smallest version needs {needed(listed[-1]).spelt()}." if listed else ""
         offered = listed[place]
-        text = "Of the study's smaller versions, the largest that is sure to fit needs "
+        text = ""
+        comparable = [w for w in listed if not any(map(versions[w].changes, study.file.pair))]
+        if comparable and offered not in comparable and needed(comparable[-1]).least <= hours:
+            cheapest = comparable[-1]
+            text += f"A comparable verdict may still fit, as it needs {needed(cheapest).spelt()} "
+            text += f"with `{cheapest}`. "
+        text += "Of the study's smaller versions, the largest that is sure to fit needs "
         text += needed(offered).spelt()
-        if any(map(versions[offered].changes, study.file.pair)):
+        if offered not in comparable:
             text += ", and is not comparable with the paper"
         text += ". For it, add these overrides"
         if study.spent():

@@ -39,7 +39,7 @@ def _table(rows: Sequence[Sequence[Cell]]) -> str:
     text = Table("status", "", _COLUMNS, rows).text()
     has_errors = any(row[-1] is not None for row in rows)
     if has_errors:
-        text += "\nErrors are on a run's hold-out, if it has one."
+        text += "\nErrors are on the validation set, or on a run's hold-out if it has one."
     return text
 
 

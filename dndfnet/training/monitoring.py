@@ -38,10 +38,11 @@ def announce(
     log.info(f"Network:  {body}, with {backbone.taps} × {network.heads[0].description}")
     steps = Sampler(len(images), config.train).last_step
     turns = config.forest.steps_a_tree(steps) if network.trees else steps
+    how_many = f"about {turns:,.0f}" if turns >= 1 else "fewer than one"
     log.info(
         f"Training: {counted(steps, 'step')} of up to {config.train.batch_size:,} {unit}, "
         f"on {ranks.size} × {describe(ranks.device)}"
-        + (f"; each tree trains in about {turns:,.0f} of them" if turns < steps else "")
+        + (f"; each tree trains in {how_many} of them" if turns < steps else "")
     )
     if ranks.device.type == "cuda" and (sized := sized_settings(config)):
         log.info(f"Sized:    {' '.join(f'{key}={value}' for key, value in sized.items())}")

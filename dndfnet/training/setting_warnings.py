@@ -27,8 +27,8 @@ def setting_warnings(
     is_scaled = config.network.standardize_features or config.network.normalize_features
     if network.trees and config.forest.leaf_schedule == "batch" and not is_scaled:
         yield (
-            "Without network.standardize_features=true, trees whose leaves are fitted to each "
-            "batch may collapse and learn nothing. A run keeps the value that it started with."
+            "The features are not standardized, as in the paper, so the trees learn slowly and "
+            "may collapse. In a new run, our network.standardize_features=true prevents that."
         )
     if isinstance(head := network.heads[0], ForestHead):
         slower = [why for method, why in _SLOWER.items() if head.changes(method)]

@@ -118,6 +118,18 @@ def test_the_offer_keeps_all_classes_as_long_as_it_can(card, has_bfloat16, monke
     study = StagedStudy.of(["study=table2", f"card={card}", "study.gpus=1", "run_dir=/nowhere"])
     offer = Planner(study)._offer(3)
     assert ("precision=bfloat16" in offer) == has_bfloat16 == ("first_classes" not in offer)
+    assert "may still fit" not in offer
+
+
+def test_an_offer_of_fewer_classes_names_a_comparable_verdict_that_may_fit(monkeypatch):
+    def estimate(_planner, name, config):
+        hours = config.backbone.width**2
+        return Cost(hours / 2, hours) if name in ("forest", "control") else Cost()
+
+    monkeypatch.setattr(Planner, "_estimate", estimate)
+    study = StagedStudy.of(["study=table2", "card=a100", "study.gpus=1", "run_dir=/nowhere"])
+    offer = Planner(study)._offer(3)
+    assert "may still fit, as it needs 2 to 4" in offer and "data.first_classes=500" in offer
 
 
 def test_idle_gpus_of_whole_nodes_are_spent_and_planned_but_slow_no_run(tmp_path, monkeypatch):

@@ -82,6 +82,8 @@ def test_whatever_needs_the_weights_says_so_and_the_report_stays():
     assert "no checkpoint to continue" in refusal("train", "run_dir=run", "train.epochs=3")
     shutil.move("other.npz", "x.npz")
     assert "no longer has its weights" in refusal("eval", "run=run")
+    Path("x.npz").unlink()
+    assert "no longer has its weights" in refusal("eval", "run=run", "rescore=true")
     assert report(run) == before
 
 
