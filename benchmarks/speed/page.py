@@ -57,6 +57,8 @@ def _rows(races: dict[str, Race], on_gpu: bool) -> Iterator[tuple[list[Cell], bo
 def _phases(race: Race) -> list[str]:
     rows: list[list[Cell]] = []
     for way, each in race.items():
+        if not each.phases:  # a rival without our clock
+            continue
         own = [each.phases.get(phase, 0.0) for phase in ("backbone", "heads")]
         whole = statistics.mean(each.seconds)
         rows.append([way, *(float(part) for part in (*own, whole - sum(own), whole))])

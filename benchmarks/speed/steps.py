@@ -98,11 +98,11 @@ def paper_step(bench: Bench) -> Race:
     measured = max(3, math.ceil((published.statistics_samples or 0) / published.batch_size * batch))
     paper = partial(_step, bench, *LATER_STEP, f"train.batch_size={batch}")
     one_pass = paper("head=softmax", "network.standardize_features=false")
-    cases = {OURS: paper(f"train.statistics_samples={measured}"), SOFTMAX: one_pass}
+    cases = {OURS: paper(f"train.statistics_samples={measured}")}
     cases[TEXTBOOK] = textbook_step(
         bench.device, batch, min(bench.batch, published.micro_batch_size), bench.classes
     )
-    return race(bench, 2, cases | {TWO_PASSES: paper(TWO_PASSES)})
+    return race(bench, 2, cases | {SOFTMAX: one_pass, TWO_PASSES: paper(TWO_PASSES)})
 
 
 def stored_step(bench: Bench) -> Race:
