@@ -44,17 +44,29 @@ def text() -> str:
     lines = [_INTRODUCTION]
     for title, rows in tables.items():
         lines += [f"## {title}\n", *_HEADING, *rows, ""]
+    replaced = ", ".join(f"`{key}`" for key in _keys_of_the_run())
+    lines.append(f"If given, these also replace the run's own values: {replaced}.\n")
     return "\n".join(lines)
 
 
 def _rows(kind: type[Settings], prefix: str) -> Iterator[str]:
     for name, schema in kind.model_json_schema()["properties"].items():
-        if "new" in schema:
+        if "new" in schema and not _is_a_group_of_the_run(schema):
             meaning = kind.model_fields[name].description
             for key, default in (
                 flatten({name: schema["new"]}, prefix) or {prefix + name: None}
             ).items():
                 yield f"| `{key}` | {_spelt(default)} | {_values(schema)} | {meaning} |"
+
+
+def _is_a_group_of_the_run(schema: dict[str, Any]) -> bool:
+    return schema.get("additionalProperties") is True
+
+
+def _keys_of_the_run() -> Iterator[str]:
+    for name, schema in EvalConfig.model_json_schema()["properties"].items():
+        if _is_a_group_of_the_run(schema):
+            yield from flatten({name: schema["new"]})
 
 
 def _spelt(value: Any) -> str:
@@ -72,11 +84,15 @@ def _values(schema: dict[str, Any]) -> str:
         return ", ".join(map(str, schema["enum"]))
     if (kind := schema["type"]) == "array":
         least, most = schema.get("minItems", 0), schema.get("maxItems")
-        count = f"{least} to {most}" if most else f"at least {least}" if least else "any length"
+        if not (least or most):
+            return f"list of {_values(schema['items'])}"
+        count = f"{least} to {most}" if most else f"at least {least}"
         return f"list of {most if least == most else count}: {_values(schema['items'])}"
     bounds = " and ".join(f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if key in schema)
     if kind == "object":
-        return "text" if isinstance(schema["additionalProperties"], dict) else "as in training"
+        return "text"
+    if "minimum" in schema and "maximum" in schema:
+        bounds = f"{schema['minimum']} to {schema['maximum']}"
     return f"{_KINDS.get(kind, kind)} {bounds}".strip()
 
 
