@@ -19,7 +19,7 @@ network:
   star_links: true # published [P]
   side_layers: true # published [G]
   normalize_features: false # published [G]
-  standardize_features: true # assumed [A], a rule of ours: without it small forests collapse
+  standardize_features: true # assumed [A], a rule of ours: without it the trees learn slowly, or collapse
   dropout: [0.7, 0.7, 0.4] # assumed [A], as in GoogLeNet
   loss_weights: [0.3, 0.3, 1.0] # assumed [A], as in GoogLeNet
   predict: mean # published [P]

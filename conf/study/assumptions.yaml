@@ -24,6 +24,12 @@ stages:
   fit_from_uniform: { reads: data, settings: forest.fit_from=uniform }
   no_scouts: { reads: data, settings: forest.scouts=null }
 
+  # A quarter of the images, which the network memorises early. An epoch has four steps.
+  quarter:
+    reads: data
+    settings: data.train_per_class=81 train.epochs=3250 train.eval_every=130
+  quarter_softmax: { like: quarter, settings: head=softmax }
+
 rows:
   Our recipe: { stage: paper }
   Softmax: { stage: softmax }
@@ -34,8 +40,11 @@ rows:
   With the fit before the step: { stage: fit_before }
   With each fit from uniform leaves: { stage: fit_from_uniform }
   Without scouts: { stage: no_scouts }
+  Our recipe on 81 images a class: { stage: quarter }
+  Softmax on 81 images a class: { stage: quarter_softmax }
 
 differences:
   Forests for softmaxes: [Our recipe, Softmax]
   The printed method for softmaxes: [The paper as printed, Softmax]
   All of our rules: [Our recipe, The paper as printed]
+  Forests on few images: [Our recipe on 81 images a class, Softmax on 81 images a class]

@@ -19,6 +19,7 @@ stages:
     like: tree_25x100
     settings: head=softmax train.epochs=300 train.weight_decay=0.3
   unbounded: { like: tree_25x100, settings: forest.max_norm=null }
+  no_level_gain: { like: tree_25x100, settings: forest.level_gain=1 }
 
   tree_25x400:
     like: tree_25x100
@@ -45,6 +46,7 @@ rows:
   Tree, 25 classes of 100: { stage: tree_25x100 }
   Softmax, 25 classes of 100: { stage: softmax_25x100 }
   Unbounded tree, 25 classes of 100: { stage: unbounded }
+  Tree without the level gain, 25 classes of 100: { stage: no_level_gain }
   Tree, 25 classes of 400: { stage: tree_25x400 }
   Softmax, 25 classes of 400: { stage: softmax_25x400 }
   Tree, 100 classes of 100: { stage: tree_100x100 }
