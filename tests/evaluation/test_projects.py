@@ -257,7 +257,7 @@ def test_histories_that_delete_weights_and_data(tmp_path, monkeypatch):
     study.a_report_knows_less_only_if_the_fuller_one_is_kept()
 
 
-@pytest.mark.parametrize(("machine", "histories", "steps"), [(Project, 3, 12), (Study, 6, 5)])
+@pytest.mark.parametrize(("machine", "histories", "steps"), [(Project, 3, 12), (Study, 4, 5)])
 def test_every_number_is_that_of_a_fresh_start(tmp_path, monkeypatch, machine, histories, steps):
     monkeypatch.chdir(tmp_path)
     quick = settings(

@@ -290,14 +290,14 @@ def test_a_node_without_a_usable_gpu_ends_the_job_and_is_named(cluster, clone, s
         pytest.skip(reason)
     python = {"DNDFNET_PYTHON": str(HERE / "one_good_node.sh"), "REAL_PYTHON": sys.executable}
     python["PYTHONPATH"] = str(REPOSITORY)
-    arguments = ["slurm/train.sh", "experiment=demo", *small, "device=auto"]
+    arguments = ["slurm/train.sh", "experiment=demo", *small, *ON_LENET, "device=auto"]
     log = cluster.submit(clone, "--nodes=2", *arguments, **python).ends("FAILED").log()
     assert log.count("error: On node2: This job has GPUs") == 1 and "make install-cuda12" in log
     assert "On node1" not in log and not (clone / "runs").exists()
 
 
 def test_the_check_times_real_steps_on_all_ranks_and_leaves_no_run(cluster, clone, small):
-    arguments = [*TWO_NODES, "-c1", "slurm/check.sh", "experiment=demo", *small]
+    arguments = [*TWO_NODES, "-c1", "slurm/check.sh", "experiment=demo", *small, *ON_LENET]
     job = cluster.submit(clone, *arguments, DNDFNET_PYTHON=sys.executable).ends("COMPLETED")
     assert "hours on 2 ×" in job.log() and "Step 3 took" in job.log()
     assert "in channels_last, and" in job.log() and "ms in channels_first" in job.log()
