@@ -31,7 +31,8 @@ SOFTMAX, PER_NODE, ANY_LEAF = "softmax network", "per-node inputs", "forest.scou
 TWO_PASSES = "train.statistics_samples=null"
 MODERN = ("experiment=modern", "train.clip_norm=null", "softmax.label_smoothing=0")
 
-LATER_STEP = ("experiment=paper", "forest.trees=1")
+# With the textbook network's dropout, so that both do the same work.
+LATER_STEP = ("experiment=paper", "forest.trees=1", "network.dropout=[0.7,0.7,0.4]")
 
 
 def network_of(bench: Bench, *overrides: str, width: int | None = None) -> tuple[Network, Config]:

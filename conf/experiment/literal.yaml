@@ -16,6 +16,6 @@ forest:
   max_norm: null # published [P]
 train:
   statistics_samples: null # published [P]
-  lr: 0.01 # assumed [A]; chosen on a small copy of the run
-  weight_decay: 1.0e-3 # assumed [A]; the same
+  lr: 0.004 # assumed [A]; chosen on a small copy of the run
+  weight_decay: 7.0e-4 # assumed [A]; the same
   clip_norm: null # assumed [A]

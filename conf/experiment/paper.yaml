@@ -20,7 +20,7 @@ network:
   side_layers: true # published [G]
   normalize_features: false # published [G]
   standardize_features: true # assumed [A], a rule of ours: without it the trees learn slowly, or collapse
-  dropout: [0.7, 0.7, 0.4] # assumed [A], as in GoogLeNet
+  dropout: [0.0, 0.0, 0.0] # assumed [A]; under GoogLeNet's, drawn trees learn poorly
   loss_weights: [0.3, 0.3, 1.0] # assumed [A], as in GoogLeNet
   predict: mean # published [P]
 forest:
@@ -38,11 +38,11 @@ forest:
   floor: 1.0e-4 # assumed [A]; keeps the loss finite
   initial_leaves: uniform # assumed [A], as in Algorithm 1
   init_scale: 0.3 # assumed [A]
-  lr_multiplier: 3.0 # assumed [A]
+  lr_multiplier: 10.0 # assumed [A]; chosen on a small copy of the run
   level_gain: 2.0 # assumed [A], a rule of ours: under one rate the deep levels hardly move
   max_norm: 2.0 # assumed [A], a rule of ours: unbounded splits harden, and the tree then gets worse for good
 softmax: # for head=softmax, the matched control
-  lr_multiplier: 1.0 # assumed [A]
+  lr_multiplier: 3.0 # assumed [A]; chosen on a small copy of the run
   label_smoothing: 0.0 # assumed [A]
 train:
   epochs: 1000 # published [S]

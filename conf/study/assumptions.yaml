@@ -1,21 +1,24 @@
 # A small copy of the real run, on CIFAR-10's class folders: the softmax, `paper` and `literal` over
-# three seeds, and `paper` without each rule that we added. A run takes up to 20 minutes on a core.
+# three seeds, and `paper` without each rule that we added. A run takes up to 15 minutes on a core.
 #   python train.py study=assumptions data.root=DIR
 #
 # As in the real run, there are 13 steps in each of 1,000 epochs, a batch has three or four samples
 # for each leaf, a split of the first forests reads half of their features, and a fit sees one batch.
-# With so few images, train.weight_decay_samples makes the decay ten times the presets'.
+# With so few images, the decay is 30 times the presets'.
 settings: >-
   experiment=paper backbone.width=0.0625 data.image_size=32 data.train_per_class=325
   forest.depth=6 forest.split_inputs=32 forest.fit_per_class=0
-  train.batch_size=250 train.micro_batch_size=250 train.weight_decay_samples=1281167
+  train.batch_size=250 train.micro_batch_size=250 train.weight_decay=0.06
   train.eval_every=50 train.eval_train_images=1000 data.workers=0
 
 stages:
   data: { kind: pack, gpus: 0 }
   paper: { reads: data, seeds: [0, 1, 2] }
   softmax: { like: paper, settings: head=softmax }
-  literal: { like: paper, settings: experiment=literal }
+  literal: { like: paper, settings: experiment=literal train.weight_decay=0.02 }
+
+  # GoogLeNet's dropout, under which the forests fall behind.
+  dropout: { reads: data, settings: "network.dropout=[0.7,0.7,0.4]" }
 
   raw_features: { reads: data, settings: network.standardize_features=false }
   no_bound: { reads: data, settings: forest.max_norm=null }
@@ -34,6 +37,7 @@ rows:
   Our recipe: { stage: paper }
   Softmax: { stage: softmax }
   The paper as printed: { stage: literal }
+  With GoogLeNet's dropout: { stage: dropout }
   Without standardizing: { stage: raw_features }
   Without the bound: { stage: no_bound }
   Without the level gain: { stage: no_level_gain }

@@ -7,7 +7,7 @@ settings: >-
   experiment=paper backbone.name=resnet18 backbone.pretrained=true backbone.frozen=true
   backbone.taps=1 data.image_size=64 data.workers=0 data.holdout_per_class=100 forest.trees=1
   train.micro_batch_size=500 train.eval_train_images=0 softmax.lr_multiplier=10
-  train.weight_decay=2e-4
+  train.weight_decay=2e-4 network.dropout=[0.7,0.7,0.4] forest.lr_multiplier=3
 scoring: split=holdout
 
 stages:

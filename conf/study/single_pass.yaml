@@ -7,6 +7,7 @@ settings: >-
   data.workers=0 data.holdout_per_class=1000 forest.depth=8
   train.batch_size=100 train.epochs=26 train.eval_every=2 train.eval_train_images=0
   train.weight_decay=2e-4 forest.catch_up_steps=3 forest.catch_up_turns=10
+  network.dropout=[0.7,0.7,0.4] forest.lr_multiplier=3
 scoring: split=holdout
 
 stages:

@@ -111,8 +111,8 @@ rows: # `published` is a top-5 error
   Control:
     stage: control
     note: >-
-      The control is dNDF.NET with softmaxes for forests. Its standardized features and clipped
-      gradients count as part of the batch and schedule.
+      The control is dNDF.NET with softmaxes for forests. Its standardized features, clipped
+      gradients and lack of dropout count as part of the batch and schedule.
   dNDF.NET, as printed:
     stage: literal
     published: 7.84

@@ -83,7 +83,7 @@ def test_features_with_a_large_mean_stop_the_former_preset_which_names_the_cure(
     "overrides",
     [
         "head=softmax train.lr=1e-6 train.warmup_epochs=90",  # at chance through a long warm-up
-        "train.lr=30 network.dropout=[0,0,0] train.weight_decay=0",  # fitted, so no gradient
+        "train.lr=30 forest.lr_multiplier=3 train.weight_decay=0",  # fitted, so no gradient
         "forest.trees=90 forest.leaf_schedule=online",  # each first draw has no gradient
     ],
 )
