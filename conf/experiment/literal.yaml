@@ -1,5 +1,6 @@
 # @package _global_
 # dNDF.NET as the paper prints it: `paper` without any of the rules that we added.
+# Where the paper is silent, as on dropout, it has `paper`'s assumptions unless they are below.
 defaults:
   - paper
   - _self_

@@ -1,10 +1,11 @@
 # A small copy of the real run, on CIFAR-10's class folders: the softmax, `paper` and `literal` over
-# three seeds, and `paper` without each rule that we added. A run takes up to 15 minutes on a core.
+# three seeds, and `paper` with dropout and without each rule that we added. A run takes up to 15
+# minutes on a core.
 #   python train.py study=assumptions data.root=DIR
 #
 # As in the real run, there are 13 steps in each of 1,000 epochs, a batch has three or four samples
 # for each leaf, a split of the first forests reads half of their features, and a fit sees one batch.
-# With so few images, the decay is 30 times the presets'.
+# With so few images, the decay is about 30 times the presets'.
 settings: >-
   experiment=paper backbone.width=0.0625 data.image_size=32 data.train_per_class=325
   forest.depth=6 forest.split_inputs=32 forest.fit_per_class=0

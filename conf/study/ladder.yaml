@@ -1,7 +1,8 @@
 # One tree of `paper` over its real 1,300 turns, on stored features of Tiny ImageNet, in the paper's
 # proportions: about 32 leaves a class, and 100 samples a class in a batch. It takes 35 minutes.
 #   python train.py study=ladder data.root=DIR
-# The tree is not tuned here. Each softmax has the best of the weight decays 0.03, 0.1 and 0.3, and
+# The tree has GoogLeNet's dropout, and a lower rate and decay than `paper`'s.
+# It is not tuned here. Each softmax has the best of the weight decays 0.03, 0.1 and 0.3, and
 # with 400 images also 0.01, on the images that score it. Its loss is convex, so it needs fewer steps.
 settings: >-
   experiment=paper backbone.name=resnet18 backbone.pretrained=true backbone.frozen=true

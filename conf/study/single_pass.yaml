@@ -1,6 +1,6 @@
 # Whether a part of each batch may give the statistics: `paper` over its real 13,000 steps, with
 # LeNet-5 on MNIST. The statistics of 25 samples are far noisier than those of the preset's 2,000.
-# It takes 50 minutes on a core.
+# It takes 50 minutes on a core. Its dropout, rate and decay are those of ladder.yaml.
 #   python train.py study=single_pass data.root=MNIST
 settings: >-
   experiment=paper backbone.name=lenet backbone.taps=1 data.builtin=mnist data.image_size=28

@@ -1,6 +1,7 @@
 # The pilot of table2, for the small copy in assumptions.yaml: its decays and its gate on a part of
 # the copy, and then its winners on the copy itself.
 #   python train.py study=small_pilot data.root=DIR
+# As in table2's pilot, the decay is ten times the value that is named, so 0.006 is the copy's 0.06.
 settings: >-
   experiment=paper backbone.width=0.0625 data.image_size=32 data.train_per_class=325
   forest.depth=6 forest.split_inputs=32 forest.fit_per_class=0

@@ -115,7 +115,7 @@ def _in_settings(found: Differences) -> Iterator[Mismatch]:
     for key, (old, new) in found.settings.items():
         kind: Kind = "adjusted" if key in ADJUSTABLE else "conflict"
         lines[kind] += f"\n  {key}: was {json.dumps(old)}, now {json.dumps(new)}"
-    remedy = f"Nothing was changed. Give those settings to go on, {_OR_ELSE}"
+    remedy = f"Nothing was changed. Go on with its own values, {_OR_ELSE}"
     for kind, listed in lines.items():
         if listed:
             yield Mismatch(kind, f"holds a run with other settings:{listed}", remedy)

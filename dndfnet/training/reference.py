@@ -71,6 +71,7 @@ class ReferenceStep:
                 self.catch_up(tree, number, features[number].detach(), batch, step)
 
         # 4. Each head's log-loss, and the gradient of their weighted sum. Leaves get no gradient.
+        # ASSUMED, network.dropout: `paper` and `literal` have none, unlike GoogLeNet.
         losses = []
         for number, head in enumerate(network.heads):
             key = random_number(seed, Purpose.DROPOUT, step, number)
