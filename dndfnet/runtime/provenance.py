@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,16 @@ def provenance(ranks: Ranks) -> dict[str, Any]:
         "commit": _commit(),
         "hardware": describe(ranks.device),
         "ranks": ranks.size,
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
     }
+
+
+def _version(package: str) -> str:
+    """A clone also runs without being installed, and then only its commit identifies it."""
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
 
 
 def _commit() -> str | None:
