@@ -93,6 +93,7 @@ def _furthest_behind(study: Study, names: list[str]) -> str:
 
 def run_job(study: Study, name: str, ranks: Ranks, stop: Event, part: slice) -> bool:
     """Runs a part of one stage of a study that has begun, on the ranks of one Slurm job."""
+    ranks.on_first(study.require_begun)
     if study.gpus(name):
         ranks.on_first(partial(study.settle_precision, has_tf32(ranks.device)))
     return all(StageRunner(study, name, Planner(study), ranks, stop).turns(part))

@@ -345,6 +345,13 @@ class StagedStudy(Study):
                     "further, move those stages' folders away, or choose another run_dir."
                 )
 
+    def require_begun(self) -> None:
+        if not (self.folder / STUDY_FILE).exists():
+            raise UserError(
+                f"No study has begun in {self.folder}. Give the command without --stage first. "
+                "You can stop it once it trains."
+            )
+
     def assume_precision(self, has_tf32: bool) -> None:
         if self.stored["tf32"] is None:
             self.stored["tf32"] = has_tf32

@@ -154,6 +154,9 @@ class Study(ABC):
     def begin(self, estimates: dict[str, Any]) -> None:  # noqa: B027
         """Check all its stages, and only then write to the folder."""
 
+    def require_begun(self) -> None:  # noqa: B027
+        """Refuse to run one stage alone, if the folder lacks what `begin` stores for it."""
+
     def assume_precision(self, has_tf32: bool) -> None:  # noqa: B027
         """Go by this process's device, unless the study has decided already."""
 

@@ -324,6 +324,12 @@ def test_the_same_command_writes_the_outcome_that_a_kill_prevented(kind):
     assert len(RunDir(run).read_provenance()["starts"]) == 1
 
 
+def test_one_stage_of_a_study_that_has_not_begun_is_refused_before_anything_is_written():
+    command = [write_study(Path(), OVERLAPPING), "data.root=x.npz", "run_dir=s"]
+    assert "without --stage first" in refusal("train", *command, "--stage=forest")
+    assert not Path("s").exists()
+
+
 def test_a_run_that_was_killed_in_its_last_save_is_not_finished():
     command = [*PROBE, "run_dir=run"]
     dndfnet.train(*command, "train.max_steps=4")
