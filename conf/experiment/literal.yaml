@@ -13,6 +13,8 @@ forest:
   fit_from: uniform # assumed [A], as in Algorithm 1
   fit_per_class: 0 # published [P]
   scouts: null # published [P]
+  init_scale: 0.3 # assumed [A]
+  lr_multiplier: 10.0 # assumed [A]; chosen on a small copy of the run
   level_gain: 1.0 # published [P]
   max_norm: null # published [P]
 train:

@@ -37,9 +37,9 @@ forest:
   fit_per_class: 50 # assumed [A], a rule of ours: it acts only on smaller batches
   floor: 1.0e-4 # assumed [A]; keeps the loss finite
   initial_leaves: uniform # assumed [A], as in Algorithm 1
-  init_scale: 0.3 # assumed [A]
-  lr_multiplier: 10.0 # assumed [A]; chosen on a small copy of the run
-  level_gain: 2.0 # assumed [A], a rule of ours: under one rate the deep levels hardly move
+  init_scale: 3.0 # assumed [A]; chosen on a small copy of the run
+  lr_multiplier: 30.0 # assumed [A]; the same
+  level_gain: 1.4 # assumed [A], a rule of ours: under one rate the deep levels hardly move
   max_norm: 2.0 # assumed [A], a rule of ours: unbounded splits harden, and the tree then gets worse for good
 softmax: # for head=softmax, the matched control
   lr_multiplier: 3.0 # assumed [A]; chosen on a small copy of the run
@@ -51,7 +51,7 @@ train:
   statistics_samples: 2000 # assumed [A], a rule of ours: the rest of a batch then needs only one pass
   optimizer: sgd # published [P]
   momentum: 0.9 # assumed [A]; published for the baseline only [S]
-  weight_decay: 2.0e-3 # assumed [A]; chosen on a small copy of the run
+  weight_decay: 2.0e-3 # assumed [A]; a thirtieth of the best on the small copy
   lr: 0.05 # assumed [A]
   decay_biases: false # published [G]
   warmup_share: 0.02 # assumed [A]

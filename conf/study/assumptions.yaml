@@ -32,6 +32,7 @@ stages:
   quarter:
     reads: data
     settings: data.train_per_class=81 train.epochs=3250 train.eval_every=130
+    seeds: [0, 1]
   quarter_softmax: { like: quarter, settings: head=softmax }
 
 rows:

@@ -7,6 +7,7 @@ settings: >-
   backbone.taps=1 data.image_size=64 data.workers=0 data.holdout_per_class=10
   train.micro_batch_size=2000 train.eval_train_images=0 train.weight_decay=2e-4
   network.dropout=[0.7,0.7,0.4] forest.lr_multiplier=3
+  forest.init_scale=0.3 forest.level_gain=2
 
 stages:
   tree:

@@ -1,7 +1,7 @@
 # One tree of `paper` over its real 1,300 turns, on stored features of Tiny ImageNet, in the paper's
 # proportions: about 32 leaves a class, and 100 samples a class in a batch. It takes 35 minutes.
 #   python train.py study=ladder data.root=DIR
-# The tree has GoogLeNet's dropout, and a lower rate and decay than `paper`'s.
+# The tree has GoogLeNet's dropout, and another rate, decay, level gain and initial scale than `paper`.
 # It is not tuned here. Each softmax has the best of the weight decays 0.03, 0.1 and 0.3, and
 # with 400 images also 0.01, on the images that score it. Its loss is convex, so it needs fewer steps.
 settings: >-
@@ -9,6 +9,7 @@ settings: >-
   backbone.taps=1 data.image_size=64 data.workers=0 data.holdout_per_class=100 forest.trees=1
   train.micro_batch_size=500 train.eval_train_images=0 softmax.lr_multiplier=10
   train.weight_decay=2e-4 network.dropout=[0.7,0.7,0.4] forest.lr_multiplier=3
+  forest.init_scale=0.3 forest.level_gain=2
 scoring: split=holdout
 
 stages:

@@ -8,6 +8,7 @@ settings: >-
   train.batch_size=100 train.epochs=26 train.eval_every=2 train.eval_train_images=0
   train.weight_decay=2e-4 forest.catch_up_steps=3 forest.catch_up_turns=10
   network.dropout=[0.7,0.7,0.4] forest.lr_multiplier=3
+  forest.init_scale=0.3 forest.level_gain=2
 scoring: split=holdout
 
 stages:

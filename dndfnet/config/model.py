@@ -179,7 +179,7 @@ class ForestConfig(Settings):
     level_gain: float = setting(
         1.0,
         "How many times faster each level of splits learns than the one above it, under sgd. "
-        "Level 3 has the plain rate. Deep trees need 2.",
+        "Level 3 has the plain rate. Deep trees need more than 1.",
         ge=1,
         le=4,
     )

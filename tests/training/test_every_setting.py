@@ -73,7 +73,7 @@ def other_values(config, key):
         return [not value]
     if str in kinds:
         return ["other"]
-    return [value + 3, value / 2] if value else [3, 0.25]
+    return [value + 3, value / 2, value * 2] if value else [3, 0.25]
 
 
 def varied(config, key):
