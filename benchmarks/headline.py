@@ -7,7 +7,6 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.runs import REPOSITORY
 from dndfnet.errors import UserError
 from dndfnet.reports.style import COLOURS, add_legend, styled
 from dndfnet.runtime.metrics_log import read_metrics
@@ -41,12 +40,14 @@ def draw(study: Path, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.headline", description=__doc__)
     parser.add_argument("study", type=Path)
-    parser.add_argument("--out", type=Path, default=REPOSITORY / "docs/headline.png")
+    parser.add_argument("--out", type=Path, help="default: headline.png in the study's folder")
     arguments = parser.parse_args()
+    out = arguments.out or arguments.study / "headline.png"
     try:
-        draw(arguments.study, arguments.out)
+        draw(arguments.study, out)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    print(f"Wrote {out}")
 
 
 if __name__ == "__main__":

@@ -58,6 +58,8 @@ def last_error(run: Path) -> float:
 def measure(run: Path) -> list[float]:
     """The features' dimensions, and the errors of the run's heads and of the two new ones."""
     saved = SavedRun.open(run)
+    if saved.checkpoint.step < saved.checkpoint.header["total_steps"]:
+        raise UserError(f"{run} has not finished training. Continue its study first.")
     x_train, y_train = features_of(saved, "train")
     x_val, y_val = features_of(saved, "val")
     figures = [dimensions(x_train), last_error(run)]

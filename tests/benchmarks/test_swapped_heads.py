@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from benchmarks import swapped_heads
+from dndfnet.errors import UserError
 from dndfnet.inference.saved_run import SavedRun
 from tests.helpers import succeed
 
@@ -19,3 +20,9 @@ def test_a_runs_features_have_a_row_for_each_label(small, tmp_path):
     features, labels = swapped_heads.features_of(SavedRun.open(tmp_path / "run"), "val")
     assert labels.tolist() == [0, 0, 1, 1, 2]
     assert len(features.unique(dim=0)) == 5
+
+
+def test_a_stopped_run_is_refused(small, tmp_path):
+    succeed("train", *small, f"run_dir={tmp_path}/run", "train.max_steps=1")
+    with pytest.raises(UserError, match="has not finished"):
+        swapped_heads.measure(tmp_path / "run")
