@@ -73,7 +73,7 @@ class Run:
 
     @property
     def place(self) -> str:
-        """For the log. A stage's runs are named only by their seeds."""
+        """Its name in a sentence. A stage's runs are named only by their seeds."""
         folder = self.directory.path.resolve()
         return f"{folder.parent.name}/{self.name}" if self.name.isdecimal() else self.name
 

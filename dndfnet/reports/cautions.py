@@ -180,7 +180,7 @@ def _against_overfitting(row: Row) -> str:
 def unfinished(*rows: Row) -> str:
     """Says which of the rows' runs stopped before their last step. It is empty if none did."""
     early = [
-        f"{run.name} is only at step {run.step:,} of {run.total_steps:,}"
+        f"{run.place} is only at step {run.step:,} of {run.total_steps:,}"
         for row in rows
         for run in row.runs
         if run.step < run.total_steps

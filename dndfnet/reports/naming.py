@@ -19,7 +19,7 @@ def named(rows: Sequence[Row], names: Sequence[str] = ()) -> list[Row]:
     found: list[Row] = []
     for row in rows:
         others = len(row.runs) - 1
-        name = f"{row.first.name} and {others} more" if others else row.first.name
+        name = f"{row.first.place} and {others} more" if others else row.first.place
         if found and name == found[0].name:  # two runs may have one name, in different folders
             name += " (baseline)"
         label, subject = name, f"the {'models' if others else 'model'} {name}"

@@ -27,8 +27,9 @@ def setting_warnings(
     is_scaled = config.network.standardize_features or config.network.normalize_features
     if network.trees and config.forest.leaf_schedule == "batch" and not is_scaled:
         yield (
-            "The features are not standardized, as in the paper, so the trees learn slowly and "
-            "may collapse. In a new run, our network.standardize_features=true prevents that."
+            "Like the paper, this run does not standardize its features, so the trees learn slowly "
+            "and may collapse. To depart from the paper, give network.standardize_features=true in "
+            "a new run."
         )
     if isinstance(head := network.heads[0], ForestHead):
         slower = [why for method, why in _SLOWER.items() if head.changes(method)]
