@@ -1,7 +1,7 @@
 # A small copy of the real run, on CIFAR-10's class folders: the softmax, `paper` and `literal` over
 # three seeds, and `paper` with dropout and without each rule that we added. A run takes up to 15
 # minutes on a core.
-#   python train.py study=assumptions data.root=DIR
+#   python train.py study=assumptions data.root=DIR    # with the test images in DIR/val
 #
 # As in the real run, there are 13 steps in each of 1,000 epochs, a batch has three or four samples
 # for each leaf, a split of the first forests reads half of their features, and a fit sees one batch.
@@ -16,22 +16,57 @@ stages:
   data: { kind: pack, gpus: 0 }
   paper: { reads: data, seeds: [0, 1, 2] }
   softmax: { like: paper, settings: head=softmax }
-  literal: { like: paper, settings: experiment=literal train.weight_decay=0.02 }
+
+  # Each stage keeps what its row is named for, whatever the command overrides.
+  literal:
+    like: paper
+    settings: experiment=literal train.weight_decay=0.02
+    keeps:
+      - network.standardize_features
+      - forest.fit_when
+      - forest.fit_from
+      - forest.fit_per_class
+      - forest.scouts
+      - forest.level_gain
+      - forest.max_norm
+      - forest.catch_up_steps
 
   # GoogLeNet's dropout, under which the forests fall behind.
-  dropout: { reads: data, settings: "network.dropout=[0.7,0.7,0.4]" }
+  dropout:
+    reads: data
+    settings: network.dropout=[0.7,0.7,0.4]
+    keeps: [network.dropout]
 
-  raw_features: { reads: data, settings: network.standardize_features=false }
-  no_bound: { reads: data, settings: forest.max_norm=null }
-  no_level_gain: { reads: data, settings: forest.level_gain=1 }
-  fit_before: { reads: data, settings: forest.fit_when=before }
-  fit_from_uniform: { reads: data, settings: forest.fit_from=uniform }
-  no_scouts: { reads: data, settings: forest.scouts=null }
+  raw_features:
+    reads: data
+    settings: network.standardize_features=false
+    keeps: [network.standardize_features]
+  no_bound:
+    reads: data
+    settings: forest.max_norm=null
+    keeps: [forest.max_norm]
+  no_level_gain:
+    reads: data
+    settings: forest.level_gain=1
+    keeps: [forest.level_gain]
+  fit_before:
+    reads: data
+    settings: forest.fit_when=before
+    keeps: [forest.fit_when]
+  fit_from_uniform:
+    reads: data
+    settings: forest.fit_from=uniform
+    keeps: [forest.fit_from]
+  no_scouts:
+    reads: data
+    settings: forest.scouts=null
+    keeps: [forest.scouts]
 
   # A quarter of the images, which the network memorises early. An epoch has four steps.
   quarter:
     reads: data
     settings: data.train_per_class=81 train.epochs=3250 train.eval_every=130
+    keeps: [data.train_per_class]
     seeds: [0, 1]
   quarter_softmax: { like: quarter, settings: head=softmax }
 
@@ -52,5 +87,5 @@ rows:
 differences:
   Forests for softmaxes: [Our recipe, Softmax]
   The printed method for softmaxes: [The paper as printed, Softmax]
-  All of our rules: [Our recipe, The paper as printed]
+  Our recipe for the printed method: [Our recipe, The paper as printed]
   Forests on few images: [Our recipe on 81 images a class, Softmax on 81 images a class]

@@ -14,6 +14,7 @@ scoring: split=holdout
 stages:
   part:
     settings: train.statistics_samples=25 train.micro_batch_size=75
+    keeps: [train.statistics_samples]
     seeds: [0, 1]
   whole:
     like: part

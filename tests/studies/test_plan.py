@@ -216,3 +216,26 @@ def test_the_printed_method_is_paid_for_after_the_verdict_and_takes_none_of_our_
     assert order.index("literal") == order.index("control") + 1
     (literal,) = study.configs("literal")
     assert (literal.forest.max_norm, literal.forest.trees) == (None, 5)
+
+
+@pytest.mark.parametrize(
+    "study, stage, key, override",
+    [
+        ("assumptions", "literal", "forest.level_gain", "2"),
+        ("assumptions", "literal", "forest.catch_up_steps", "3"),
+        ("assumptions", "dropout", "network.dropout", "[0.1,0.1,0.1]"),
+        ("assumptions", "raw_features", "network.standardize_features", "true"),
+        ("assumptions", "no_bound", "forest.max_norm", "4"),
+        ("assumptions", "no_level_gain", "forest.level_gain", "2"),
+        ("assumptions", "fit_before", "forest.fit_when", "after"),
+        ("assumptions", "fit_from_uniform", "forest.fit_from", "last"),
+        ("assumptions", "no_scouts", "forest.scouts", "4"),
+        ("assumptions", "quarter_softmax", "data.train_per_class", "500"),
+        ("ladder", "unbounded", "forest.max_norm", "4"),
+        ("ladder", "no_level_gain", "forest.level_gain", "2"),
+        ("single_pass", "whole", "train.statistics_samples", "10"),
+    ],
+)
+def test_no_override_undoes_what_a_row_is_named_for(study, stage, key, override):
+    changed = StagedStudy.of([f"study={study}", f"{key}={override}"])
+    assert key not in changed.reaching(stage)
