@@ -49,6 +49,7 @@ stages:
     reads: data
     settings: forest.level_gain=1
     keeps: [forest.level_gain]
+    seeds: [0, 1, 2] # since the error is this rule's only reason
   fit_before:
     reads: data
     settings: forest.fit_when=before
