@@ -120,7 +120,7 @@ def seen_in(task: Task) -> np.ndarray | bool:
         is_in_place = data.root == run.saved.config.data.root and not data.val_root
         if is_in_place and training_samples(data):
             raise UserError(
-                f"The training samples in {data.root} have changed, and {run.name} has no "
+                f"The training samples in {data.root} have changed, and {run.place} has no "
                 "record of its own, so it may have seen the validation samples there. Train it "
                 "again, or give samples that it has not seen as data.val_root."
             )
@@ -229,6 +229,6 @@ def _require_own_training_set(run: Run) -> None:
     found = open_dataset(data, "train", run.classes).fingerprint
     if run.saved and found != run.saved.fingerprint:
         raise UserError(
-            f"{data.root} does not hold the images that {run.name} was trained on, so it "
+            f"{data.root} does not hold the images that {run.place} was trained on, so it "
             "lacks that run's hold-out. Give split=val to score its validation images."
         )
