@@ -40,7 +40,7 @@ forest:
   init_scale: 3.0 # assumed [A]; chosen on a small copy of the run
   lr_multiplier: 30.0 # assumed [A]; the same
   level_gain: 1.4 # assumed [A], a rule of ours: under one rate the deep levels hardly move
-  max_norm: 2.0 # assumed [A], a rule of ours: unbounded splits harden, and the tree then gets worse for good
+  max_norm: 2.0 # assumed [A], a rule of ours: unbounded splits harden, and a deep tree then memorises its samples
 softmax: # for head=softmax, the matched control
   lr_multiplier: 3.0 # assumed [A]; chosen on a small copy of the run
   label_smoothing: 0.0 # assumed [A]

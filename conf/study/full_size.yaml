@@ -1,5 +1,5 @@
 # One tree of depth 15 for its 1,300 turns, on 100,000 stored features of 1,000 classes. It takes
-# about two hours on a core, and 17 GB.
+# about two hours on a core, and over 15 GB.
 #   python -m benchmarks.thousand_classes TINY_IMAGENET DIR
 #   python train.py study=full_size data.root=DIR
 settings: >-
